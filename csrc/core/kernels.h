@@ -1,0 +1,32 @@
+// What a device must provide. Pointers belong to that device; nothing here knows of torch.
+#pragma once
+
+#include "core/history.h"
+#include "core/quantize_job.h"
+
+namespace torchfp8 {
+
+class Kernels {
+ public:
+  Kernels() = default;
+  Kernels(const Kernels&) = delete;
+  Kernels& operator=(const Kernels&) = delete;
+  virtual ~Kernels() = default;
+
+  // Writes `count` values whose maximum is x's amax. If `known` is given and points to a positive
+  // value, that stands in for the amax, and x is not read. `x` may be empty.
+  virtual void amax_candidates(const Matrix& x, const float* known, float* candidates,
+                               int count) const = 0;
+  virtual void scale(const float* amax, int64_t count, const Scaling& scaling, float* scale,
+                     float* multiplier) const = 0;
+  virtual void quantize(const QuantizeJob& job) const = 0;
+  // Writes [padded(lines), padded(depth)] values. `x` is not empty.
+  virtual void dequantize(const Quantized& x, void* values, Dtype dtype) const = 0;
+  // Always true of fp32.
+  virtual bool dequantizes_to(Dtype dtype) const = 0;
+
+  virtual void advance_history(const AdvanceJob& job) const = 0;
+  virtual void record_amax(const RecordJob& job) const = 0;
+};
+
+}  // namespace torchfp8

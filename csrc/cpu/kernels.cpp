@@ -1,0 +1,97 @@
+// Every CPU kernel but quantize.
+#include "cpu/kernels.h"
+
+#include <array>
+#include <stdexcept>
+
+#include "cpu/traversal.h"
+
+namespace torchfp8::cpu {
+
+void CpuKernels::amax_candidates(const Matrix& x, const float* known, float* candidates,
+                                 int count) const {
+  const bool is_known = known != nullptr && *known > 0;
+  std::fill_n(candidates, count, is_known ? *known : 0.0F);
+  if (is_known) {
+    return;
+  }
+  constexpr int kRun = 1024;
+  const Matrix flat = in_memory_order(x);
+  const int64_t runs_per_row = ceil_div(flat.columns, kRun);
+  const int64_t runs = flat.rows * runs_per_row;
+  const int shares = thread_count(std::min(threads_, count), runs, x.rows * x.columns);
+  in_shares(shares, runs, [&](int share, int64_t begin, int64_t end) {
+    std::array<float, kRun> buffer;
+    uint32_t amax = 0;
+    for (int64_t run = begin; run < end; ++run) {
+      const int64_t column = run % runs_per_row * kRun;
+      const int64_t length = std::min<int64_t>(kRun, flat.columns - column);
+      const float* values =
+          read_run(lanes_, flat, run / runs_per_row, column, length, buffer.data());
+      amax = larger(amax, lanes_.amax(values, padded(length)));
+    }
+    candidates[share] = from_bits(amax);
+  });
+  // The result must not depend on the number of threads.
+  std::fill_n(candidates, count, from_bits(largest_magnitude(candidates, shares)));
+}
+
+void CpuKernels::scale(const float* amax, int64_t count, const Scaling& scaling, float* scale,
+                       float* multiplier) const {
+  for (int64_t i = 0; i < count; ++i) {
+    const Factors factors = factors_for(magnitude(amax[i]), scaling);
+    scale[i] = factors.scale;
+    multiplier[i] = factors.multiplier;
+  }
+}
+
+void CpuKernels::dequantize(const Quantized& x, void* values, Dtype dtype) const {
+  if (!dequantizes_to(dtype)) {
+    throw std::invalid_argument("the CPU kernel dequantizes to fp32 only");
+  }
+  const int64_t lines = padded(x.extent.lines);
+  const int64_t pitch = padded(x.extent.depth);
+  const int64_t run = x.scaling.tile.spans_axis() ? pitch : x.scaling.tile.columns;
+  const int shares = thread_count(threads_, lines, lines * pitch);
+  in_shares(shares, lines, [&](int /*share*/, int64_t begin, int64_t end) {
+    for (int64_t line = begin; line < end; ++line) {
+      for (int64_t depth = 0; depth < pitch; depth += run) {
+        const int64_t offset = (line * pitch) + depth;
+        lanes_.decode(x.data + offset, std::min(run, pitch - depth), x.scale_at(line, depth),
+                      x.scaling.format, static_cast<float*>(values) + offset);
+      }
+    }
+  });
+}
+
+void CpuKernels::advance_history(const AdvanceJob& job) const {
+  const bool advances = job.may_advance && job.pending[kOperands] != *job.seen;
+  for (int operand = 0; operand < kOperands; ++operand) {
+    float* history = job.history + operand;
+    if (advances && job.pending[operand] > 0) {
+      for (int64_t slot = job.length - 1; slot > 0; --slot) {
+        history[slot * kOperands] = history[(slot - 1) * kOperands];
+      }
+      history[0] = job.pending[operand];
+    }
+    uint32_t amax = 0;
+    for (int64_t slot = 0; slot < (job.most_recent ? 1 : job.length); ++slot) {
+      amax = larger(amax, magnitude(history[slot * kOperands]));
+    }
+    job.step[operand] = with_headroom(amax, job.headroom);
+  }
+  if (advances) {
+    *job.seen = job.pending[kOperands];
+  }
+  job.step[kOperands] = *job.seen;
+}
+
+void CpuKernels::record_amax(const RecordJob& job) const {
+  for (int operand = 0; operand < kOperands; ++operand) {
+    const auto [candidates, count] = job.operands[operand];
+    job.pending[operand] = merge_pending(job, operand, largest_magnitude(candidates, count));
+  }
+  job.pending[kOperands] = next_count(job.pending[kOperands]);
+}
+
+}  // namespace torchfp8::cpu

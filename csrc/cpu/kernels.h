@@ -1,0 +1,29 @@
+// The CPU kernels. They give the same bytes as the CUDA ones.
+#pragma once
+
+#include "core/kernels.h"
+#include "cpu/lanes.h"
+
+namespace torchfp8::cpu {
+
+class CpuKernels final : public Kernels {
+ public:
+  explicit CpuKernels(int threads, const Lanes& lanes = best_lanes())
+      : threads_(threads), lanes_(lanes) {}
+
+  void amax_candidates(const Matrix& x, const float* known, float* candidates,
+                       int count) const override;
+  void scale(const float* amax, int64_t count, const Scaling& scaling, float* scale,
+             float* multiplier) const override;
+  void quantize(const QuantizeJob& job) const override;
+  void dequantize(const Quantized& x, void* values, Dtype dtype) const override;
+  bool dequantizes_to(Dtype dtype) const override { return dtype == Dtype::kFloat32; }
+  void advance_history(const AdvanceJob& job) const override;
+  void record_amax(const RecordJob& job) const override;
+
+ private:
+  int threads_;
+  const Lanes& lanes_;
+};
+
+}  // namespace torchfp8::cpu

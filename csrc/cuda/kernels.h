@@ -1,0 +1,28 @@
+// The CUDA kernels. Each call enqueues work on one stream and never waits for it.
+#pragma once
+
+#include "core/kernels.h"
+
+struct CUstream_st;
+
+namespace torchfp8::cuda {
+
+class CudaKernels final : public Kernels {
+ public:
+  explicit CudaKernels(CUstream_st* stream) : stream_(stream) {}
+
+  void amax_candidates(const Matrix& x, const float* known, float* candidates,
+                       int count) const override;
+  void scale(const float* amax, int64_t count, const Scaling& scaling, float* scale,
+             float* multiplier) const override;
+  void quantize(const QuantizeJob& job) const override;
+  void dequantize(const Quantized& x, void* values, Dtype dtype) const override;
+  bool dequantizes_to(Dtype /*dtype*/) const override { return true; }
+  void advance_history(const AdvanceJob& job) const override;
+  void record_amax(const RecordJob& job) const override;
+
+ private:
+  CUstream_st* stream_;
+};
+
+}  // namespace torchfp8::cuda

@@ -1,0 +1,58 @@
+// All that kernels take from the CUDA compiler and runtime beyond the language itself. The host
+// harness supplies the same names, and so runs every kernel and launcher without a GPU.
+#pragma once
+
+#ifdef TORCHFP8_HOST_HARNESS
+#include "harness/platform.h"
+#else
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+// A kernel has one such declaration at most.
+#define TORCHFP8_SHARED(Type, name) __shared__ Type name
+#define TORCHFP8_GRID_CONSTANT __grid_constant__
+
+namespace torchfp8::cuda {
+
+// Bulk data moves through these two, so that the harness can count its bytes.
+template <class T>
+__device__ __forceinline__ T load_global(const T* address) {
+  return __ldg(address);
+}
+
+template <class T>
+__device__ __forceinline__ void store_global(T* address, T value) {
+  *address = value;
+}
+
+inline void check(cudaError_t status, const char* action) {
+  if (status != cudaSuccess) {
+    const char* fix = status == cudaErrorNoKernelImageForDevice
+                          ? ". Rebuild torchfp8 with this GPU in TORCH_CUDA_ARCH_LIST."
+                          : "";
+    throw std::runtime_error(std::string("torchfp8 could not ") + action + ": " +
+                             cudaGetErrorString(status) + fix);
+  }
+}
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, cudaStream_t stream,
+            const Arguments&... arguments) {
+  kernel<<<static_cast<unsigned>(blocks), threads, 0, stream> > >(arguments...);
+  check(cudaGetLastError(), "launch a kernel");
+}
+
+inline void clear(void* address, size_t bytes, cudaStream_t stream) {
+  check(cudaMemsetAsync(address, 0, bytes, stream), "clear a buffer");
+}
+
+}  // namespace torchfp8::cuda
+
+#endif

@@ -1,0 +1,203 @@
+// Loads, conversions and reductions that the kernels share.
+#pragma once
+
+#include "core/quantize_job.h"
+#include "cuda/platform.cuh"
+
+namespace torchfp8::cuda {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffffU;
+constexpr int kOctet = 8;
+
+// Eight consecutive elements, kept as they lie in memory: 16-bit ones take half the registers.
+template <Dtype kDtype>
+struct Octet {
+  static constexpr int kBytes = element_bytes(kDtype);
+  static constexpr int kWords = 2 * kBytes;
+  uint32_t words[kWords];
+
+  __device__ __forceinline__ float operator[](int i) const {
+    if constexpr (kDtype == Dtype::kFloat32) {
+      return from_bits(words[i]);
+    } else if constexpr (kDtype == Dtype::kBFloat16) {
+      return from_bits(i % 2 == 0 ? words[i / 2] << 16U : words[i / 2] & 0xffff0000U);
+    } else {
+      __half_raw half;
+      half.x = static_cast<uint16_t>(i % 2 == 0 ? words[i / 2] : words[i / 2] >> 16U);
+      return __half2float(half);
+    }
+  }
+
+  // Rounds to nearest even.
+  static __device__ __forceinline__ Octet from(const float (&values)[kOctet]) {
+    Octet octet;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (kDtype == Dtype::kFloat32) {
+        octet.words[i] = to_bits(values[i]);
+      } else if constexpr (kDtype == Dtype::kBFloat16) {
+        const __nv_bfloat162_raw pair = __floats2bfloat162_rn(values[2 * i], values[(2 * i) + 1]);
+        octet.words[i] = pair.x | (static_cast<uint32_t>(pair.y) << 16U);
+      } else {
+        const __half2_raw pair = __floats2half2_rn(values[2 * i], values[(2 * i) + 1]);
+        octet.words[i] = pair.x | (static_cast<uint32_t>(pair.y) << 16U);
+      }
+    }
+    return octet;
+  }
+
+  // `offset` is in elements, and lands on a 16-byte boundary.
+  static __device__ __forceinline__ Octet load(const void* base, int64_t offset) {
+    const auto* source =
+        reinterpret_cast<const uint4*>(static_cast<const char*>(base) + (offset * kBytes));
+    Octet octet;
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) {
+      const uint4 vector = load_global(source + (i / 4));
+      octet.words[i] = vector.x;
+      octet.words[i + 1] = vector.y;
+      octet.words[i + 2] = vector.z;
+      octet.words[i + 3] = vector.w;
+    }
+    return octet;
+  }
+
+  __device__ __forceinline__ void store(void* base, int64_t offset) const {
+    auto* target = reinterpret_cast<uint4*>(static_cast<char*>(base) + (offset * kBytes));
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) {
+      store_global(target + (i / 4), uint4{words[i], words[i + 1], words[i + 2], words[i + 3]});
+    }
+  }
+
+  // Element by element, for edges and odd strides. Zeros follow the first `count`.
+  static __device__ __forceinline__ Octet gather(const void* base, int64_t offset, int64_t stride,
+                                                 int64_t count) {
+    Octet octet{};
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      if (i < count) {
+        if constexpr (kDtype == Dtype::kFloat32) {
+          octet.words[i] = load_global(static_cast<const uint32_t*>(base) + offset);
+        } else {
+          const uint32_t half = load_global(static_cast<const uint16_t*>(base) + offset);
+          octet.words[i / 2] |= i % 2 == 0 ? half : half << 16U;
+        }
+      }
+      offset += stride;
+    }
+    return octet;
+  }
+
+  // The larger magnitudes of two words. 16-bit elements compare in pairs, without being widened.
+  static __device__ __forceinline__ uint32_t peak(uint32_t so_far, uint32_t word) {
+    if constexpr (kDtype == Dtype::kFloat32) {
+      return larger(so_far, word & 0x7fffffffU);
+    } else {
+      return __vmaxu2(so_far, word & 0x7fff7fffU);
+    }
+  }
+
+  // Raises each element, a magnitude, to the magnitude of other's.
+  __device__ __forceinline__ void raise_to(const Octet& other) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      words[i] = peak(words[i], other.words[i]);
+    }
+  }
+
+  __device__ __forceinline__ uint32_t amax() const {
+    Octet top{};
+#pragma unroll
+    for (const uint32_t word : words) {
+      top.words[0] = peak(top.words[0], word);
+    }
+    return larger(magnitude(top[0]), magnitude(top[1]));
+  }
+};
+
+// Whether every row can be read with 16-byte loads.
+inline bool is_vectorizable(const Matrix& x) {
+  return x.column_stride == 1 && reinterpret_cast<uintptr_t>(x.data) % sizeof(uint4) == 0 &&
+         (x.rows == 1 || x.row_stride * element_bytes(x.dtype) % sizeof(uint4) == 0);
+}
+
+// The octet that starts at (row, column), with zeros outside the matrix.
+template <Dtype kDtype>
+__device__ __forceinline__ Octet<kDtype> load_octet(const Matrix& x, bool vectorizable, int64_t row,
+                                                    int64_t column) {
+  const int64_t count = row < x.rows ? x.columns - column : 0;
+  const int64_t offset = (row * x.row_stride) + (column * x.column_stride);
+  return vectorizable && count >= kOctet
+             ? Octet<kDtype>::load(x.data, offset)
+             : Octet<kDtype>::gather(x.data, offset, x.column_stride, count);
+}
+
+// Eight FP8 codes from four paired hardware conversions.
+template <Format kFormat>
+__device__ __forceinline__ uint2 encode_octet(const float (&values)[kOctet]) {
+  constexpr __nv_fp8_interpretation_t kKind = kFormat == Format::kE4M3 ? __NV_E4M3 : __NV_E5M2;
+  uint32_t pairs[kOctet / 2];
+#pragma unroll
+  for (int i = 0; i < kOctet; i += 2) {
+    pairs[i / 2] =
+        __nv_cvt_float2_to_fp8x2(float2{values[i], values[i + 1]}, __NV_SATFINITE, kKind);
+  }
+  return {pairs[0] | (pairs[1] << 16U), pairs[2] | (pairs[3] << 16U)};
+}
+
+__device__ __forceinline__ uint32_t warp_max(uint32_t value) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    value = larger(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+// A maximum over a thread block, in shared memory. Every thread calls put(); get() follows a
+// barrier, which is the caller's so that several reductions can share one.
+template <int kThreads>
+struct BlockMax {
+  uint32_t of_warp[kThreads / kWarp];
+
+  __device__ __forceinline__ void put(uint32_t value) {
+    value = warp_max(value);
+    if (threadIdx.x % kWarp == 0) {
+      of_warp[threadIdx.x / kWarp] = value;
+    }
+  }
+
+  __device__ __forceinline__ void put_all(const float* values, int64_t count) {
+    uint32_t result = 0;
+#pragma unroll 2
+    for (int64_t i = threadIdx.x; i < count; i += kThreads) {
+      result = larger(result, magnitude(values[i]));
+    }
+    put(result);
+  }
+
+  __device__ __forceinline__ uint32_t get() const {
+    uint32_t result = 0;
+#pragma unroll
+    for (const uint32_t value : of_warp) {
+      result = larger(result, value);
+    }
+    return result;
+  }
+};
+
+// Calls `function.operator()<dtype>()`.
+template <class Function>
+void with_dtype(Dtype dtype, const Function& function) {
+  switch (dtype) {
+    case Dtype::kFloat32:
+      return function.template operator()<Dtype::kFloat32>();
+    case Dtype::kBFloat16:
+      return function.template operator()<Dtype::kBFloat16>();
+    case Dtype::kFloat16:
+      return function.template operator()<Dtype::kFloat16>();
+  }
+}
+
+}  // namespace torchfp8::cuda

@@ -1,0 +1,330 @@
+// The quantize kernel: every tile shape and both orientations, from one read.
+//
+// A thread block owns 128x128 elements, and each of its 16x16 threads keeps an 8x8 patch of them
+// in registers. A warp's load covers two rows of 128 consecutive elements.
+//
+//   1. Each thread posts the maxima of its patch's 8 rows and 8 columns in shared memory.
+//   2. Threads 0-127 each take a row, and 128-255 a column. They reduce its 16 maxima to tiles,
+//      write the scales, and leave multipliers in place of the maxima.
+//   3. Each thread converts its patch once for each orientation. Rows go straight out; columns
+//      cross shared memory. Either way, eight lanes store 128 consecutive bytes, 16 each.
+//
+// Traffic per element: the input once, and one byte for each orientation.
+#include "cuda/kernels.h"
+#include "cuda/primitives.cuh"
+
+namespace torchfp8::cuda {
+namespace {
+
+constexpr int kPatches = kBlock / kOctet;  // Along each side of a block.
+constexpr int kQuantizeThreads = kPatches * kPatches;
+constexpr int kVectorsPerLine = kBlock / sizeof(uint4);
+
+// Shared memory allows a third block on an SM only on the data-centre chips.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
+constexpr int kBlocksPerSm = 3;
+#else
+constexpr int kBlocksPerSm = 2;
+#endif
+
+// One word for each patch of each line. The 4 spare words spread a warp's patches over the banks.
+struct alignas(16) LineTable {
+  uint32_t words[kPatches][kBlock + 4];
+};
+
+struct QuantizeShared {
+  LineTable lines[2];  // rows, columns
+  union {
+    float sums[kPatches][kBlock];  // Read in step 2, before step 3 overwrites it.
+    alignas(16) uint32_t staged[kBlock][kBlock / 4];
+  };
+  BlockMax<kQuantizeThreads> measured;
+  BlockMax<kQuantizeThreads> supplied[2];
+};
+
+template <Dtype kDtype>
+struct Patch {
+  Octet<kDtype> rows[kOctet];
+};
+
+struct Place {
+  int64_t first_row;  // The block's corner in the matrix.
+  int64_t first_column;
+  int down;  // The patch's position in the block.
+  int across;
+};
+
+template <Dtype kDtype>
+__device__ __forceinline__ Patch<kDtype> load_patch(const Matrix& x, bool vectorizable,
+                                                    const Place& at) {
+  const int64_t row = at.first_row + (at.down * kOctet);
+  const int64_t column = at.first_column + (at.across * kOctet);
+  Patch<kDtype> patch;
+  if (vectorizable && row + kOctet <= x.rows && column + kOctet <= x.columns) {
+    // No branch between the loads, so that all are in flight at once.
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      patch.rows[i] = Octet<kDtype>::load(x.data, ((row + i) * x.row_stride) + column);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      patch.rows[i] = load_octet<kDtype>(x, vectorizable, row + i, column);
+    }
+  }
+  return patch;
+}
+
+template <Dtype kDtype>
+__device__ __forceinline__ void post_maxima(const Patch<kDtype>& patch, const Place& at,
+                                            QuantizeShared& shared) {
+  Octet<kDtype> of_column{};
+  uint32_t of_patch = 0;
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) {
+    const uint32_t of_row = patch.rows[i].amax();
+    shared.lines[0].words[at.across][(at.down * kOctet) + i] = of_row;
+    of_patch = larger(of_patch, of_row);
+    of_column.raise_to(patch.rows[i]);
+  }
+#pragma unroll
+  for (int j = 0; j < kOctet; ++j) {
+    shared.lines[1].words[at.down][(at.across * kOctet) + j] = magnitude(of_column[j]);
+  }
+  shared.measured.put(of_patch);
+}
+
+template <Dtype kDtype>
+__device__ __forceinline__ void post_sums(const Patch<kDtype>& patch, const Place& at,
+                                          QuantizeShared& shared) {
+#pragma unroll
+  for (int j = 0; j < kOctet; ++j) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      sum += patch.rows[i][j];
+    }
+    shared.sums[at.down][(at.across * kOctet) + j] = sum;
+  }
+}
+
+// Keeps arithmetic on `value` inside its loop. Hoisted, every layout's share of it would be live
+// at once, and registers would spill.
+__device__ __forceinline__ int64_t opaque(int64_t value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+l"(value));
+#endif
+  return value;
+}
+
+// Step 2, for the calling thread's row or column.
+__device__ __forceinline__ void settle_line(const QuantizeJob& job, const Place& at,
+                                            QuantizeShared& shared) {
+  const bool is_column = threadIdx.x >= kBlock;
+  const Orientation& side = is_column ? job.columns : job.rows;
+  if (!side.wanted()) {
+    return;
+  }
+  const Extent extent =
+      is_column ? Extent{job.x.columns, job.x.rows} : Extent{job.x.rows, job.x.columns};
+  const int local = static_cast<int>(threadIdx.x) % kBlock;
+  const int64_t line = (is_column ? at.first_column : at.first_row) + local;
+  const int64_t depth = is_column ? at.first_row : at.first_column;
+  const Tile tile = side.scaling.tile;
+  auto& words = shared.lines[is_column ? 1 : 0].words;
+
+  const int patches_per_run = run_length(tile) == kBlock ? kPatches : 32 / kOctet;
+#pragma unroll 1
+  for (int first = 0; first < kPatches; first += patches_per_run) {
+    uint32_t amax = 0;
+    if (side.measures() && tile.is_square()) {
+      amax = shared.measured.get();
+    } else if (side.measures()) {
+#pragma unroll 4
+      for (int i = 0; i < patches_per_run; ++i) {
+        amax = larger(amax, words[first + i][local]);
+      }
+    } else if (side.amax != nullptr && tile.is_tensor()) {
+      amax = shared.supplied[is_column ? 1 : 0].get();
+    }
+    if (side.measures() && tile.spans_axis()) {
+      // An integer maximum is the same in whatever order the blocks arrive.
+      if (line < extent.lines) {
+        atomicMax(reinterpret_cast<uint32_t*>(side.tile_amax) + line, amax);
+      }
+      return;
+    }
+    const uint32_t multiplier =
+        to_bits(settle_run(side, extent, opaque(line), depth + (first * kOctet), amax));
+#pragma unroll 4
+    for (int i = 0; i < patches_per_run; ++i) {
+      words[first + i][local] = multiplier;
+    }
+  }
+}
+
+template <Format kFormat, Dtype kDtype>
+__device__ __forceinline__ void write_rows(const QuantizeJob& job, const Patch<kDtype>& patch,
+                                           const Place& at, const QuantizeShared& shared) {
+  const bool odd = at.across % 2 != 0;
+  const int64_t pitch = padded(job.x.columns);
+  const int64_t row = at.first_row + (at.down * kOctet) + (odd ? 1 : 0);
+  const int64_t column = at.first_column + (at.across / 2 * kPadding);
+  const bool inside = row < padded(job.x.rows) && column < pitch;
+#pragma unroll
+  for (int i = 0; i < kOctet; i += 2) {
+    uint2 codes[2];
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      const float multiplier =
+          from_bits(shared.lines[0].words[at.across][(at.down * kOctet) + i + k]);
+      float values[kOctet];
+#pragma unroll
+      for (int j = 0; j < kOctet; ++j) {
+        values[j] = scaled(patch.rows[i + k][j], multiplier);
+      }
+      codes[k] = encode_octet<kFormat>(values);
+    }
+    // Neighbours trade halves: the even lane stores 16 bytes of one row, the odd lane of the next.
+    const uint2 sent = odd ? codes[0] : codes[1];
+    const uint2 got{__shfl_xor_sync(kAllLanes, sent.x, 1), __shfl_xor_sync(kAllLanes, sent.y, 1)};
+    const uint2 left = odd ? got : codes[0];
+    const uint2 right = odd ? codes[1] : got;
+    if (inside) {
+      store_global(reinterpret_cast<uint4*>(job.rows.data + ((row + i) * pitch) + column),
+                   uint4{left.x, left.y, right.x, right.y});
+    }
+  }
+}
+
+// A line's 8-byte slots are permuted by the line's patch, so that half a warp covers all banks.
+template <Format kFormat, Dtype kDtype>
+__device__ __forceinline__ void stage_columns(const Patch<kDtype>& patch, const Place& at,
+                                              QuantizeShared& shared) {
+#pragma unroll
+  for (int j = 0; j < kOctet; ++j) {
+    const int line = (at.across * kOctet) + j;
+    const float multiplier = from_bits(shared.lines[1].words[at.down][line]);
+    float values[kOctet];
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      values[i] = scaled(patch.rows[i][j], multiplier);
+    }
+    reinterpret_cast<uint2*>(shared.staged[line])[at.down ^ at.across] =
+        encode_octet<kFormat>(values);
+  }
+}
+
+__device__ __forceinline__ void write_columns(const QuantizeJob& job, const Place& at,
+                                              const QuantizeShared& shared) {
+  constexpr int kLinesAtOnce = kQuantizeThreads / kVectorsPerLine;
+  const int vector = static_cast<int>(threadIdx.x) % kVectorsPerLine;
+  const int64_t pitch = padded(job.x.rows);
+  const int64_t depth = at.first_row + (vector * kPadding);
+#pragma unroll
+  for (int first = 0; first < kBlock; first += kLinesAtOnce) {
+    const int local = first + (static_cast<int>(threadIdx.x) / kVectorsPerLine);
+    const int patch = local / kOctet;
+    const uint4 v = reinterpret_cast<const uint4*>(shared.staged[local])[vector ^ (patch / 2)];
+    const int64_t line = at.first_column + local;
+    if (line < padded(job.x.columns) && depth < pitch) {
+      store_global(reinterpret_cast<uint4*>(job.columns.data + (line * pitch) + depth),
+                   patch % 2 == 0 ? v : uint4{v.z, v.w, v.x, v.y});
+    }
+  }
+}
+
+template <Dtype kDtype>
+__global__ void __launch_bounds__(kQuantizeThreads, kDtype == Dtype::kFloat32 ? 2 : kBlocksPerSm)
+    quantize_kernel(const TORCHFP8_GRID_CONSTANT QuantizeJob job, bool vectorizable,
+                    unsigned blocks_across) {
+  TORCHFP8_SHARED(QuantizeShared, shared);
+  // Last block first: whatever wrote or measured x just now left its end in the L2 cache.
+  const unsigned block = gridDim.x - 1 - blockIdx.x;
+  const int64_t band = block / blocks_across;
+  const Place at{band * kBlock, static_cast<int64_t>(block % blocks_across) * kBlock,
+                 static_cast<int>(threadIdx.x) / kPatches,
+                 static_cast<int>(threadIdx.x) % kPatches};
+  const Patch<kDtype> patch = load_patch<kDtype>(job.x, vectorizable, at);
+
+  if (job.rows.amax != nullptr && job.rows.scaling.tile.is_tensor()) {
+    shared.supplied[0].put_all(job.rows.amax, job.rows.candidates);
+  }
+  if (job.columns.amax != nullptr && job.columns.scaling.tile.is_tensor()) {
+    shared.supplied[1].put_all(job.columns.amax, job.columns.candidates);
+  }
+  if (job.rows.measures() || job.columns.measures() || job.block_amax != nullptr) {
+    post_maxima(patch, at, shared);
+  }
+  if (job.column_sums != nullptr) {
+    post_sums(patch, at, shared);
+  }
+  __syncthreads();
+
+  settle_line(job, at, shared);
+  if (job.block_amax != nullptr && threadIdx.x == 0) {
+    job.block_amax[block] = from_bits(shared.measured.get());
+  }
+  const int64_t summed = at.first_column + threadIdx.x;
+  if (job.column_sums != nullptr && threadIdx.x < kBlock && summed < job.x.columns) {
+    float sum = 0;
+#pragma unroll
+    for (const auto& sums : shared.sums) {
+      sum += sums[threadIdx.x];
+    }
+    job.column_sums[(band * job.x.columns) + summed] = sum;
+  }
+  __syncthreads();
+
+  if (job.rows.data != nullptr) {
+    if (job.rows.scaling.format == Format::kE4M3) {
+      write_rows<Format::kE4M3>(job, patch, at, shared);
+    } else {
+      write_rows<Format::kE5M2>(job, patch, at, shared);
+    }
+  }
+  if (job.columns.data != nullptr) {
+    if (job.columns.scaling.format == Format::kE4M3) {
+      stage_columns<Format::kE4M3>(patch, at, shared);
+    } else {
+      stage_columns<Format::kE5M2>(patch, at, shared);
+    }
+    __syncthreads();
+    write_columns(job, at, shared);
+  }
+}
+
+// Whole lines are measured by atomics, which start from zero. Adjacent buffers take one memset.
+void clear_line_amaxes(const QuantizeJob& job, cudaStream_t stream) {
+  const auto count = [](const Orientation& side, int64_t lines) {
+    return side.measures() && side.scaling.tile.spans_axis() ? lines : 0;
+  };
+  const int64_t rows = count(job.rows, job.x.rows);
+  const int64_t columns = count(job.columns, job.x.columns);
+  if (rows > 0 && columns > 0 &&
+      (job.rows.tile_amax + rows == job.columns.tile_amax ||
+       job.columns.tile_amax + columns == job.rows.tile_amax)) {
+    clear(smaller(job.rows.tile_amax, job.columns.tile_amax), (rows + columns) * sizeof(float),
+          stream);
+    return;
+  }
+  if (rows > 0) {
+    clear(job.rows.tile_amax, rows * sizeof(float), stream);
+  }
+  if (columns > 0) {
+    clear(job.columns.tile_amax, columns * sizeof(float), stream);
+  }
+}
+
+}  // namespace
+
+void CudaKernels::quantize(const QuantizeJob& job) const {
+  clear_line_amaxes(job, stream_);
+  const int64_t across = ceil_div(job.x.columns, kBlock);
+  with_dtype(job.x.dtype, [&]<Dtype kDtype>() {
+    launch(quantize_kernel<kDtype>, across * ceil_div(job.x.rows, kBlock), kQuantizeThreads,
+           stream_, job, is_vectorizable(job.x), static_cast<unsigned>(across));
+  });
+}
+
+}  // namespace torchfp8::cuda
