@@ -1,0 +1,73 @@
+// Schemas and registration. Operators whose names start with an underscore are private.
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/library.h>
+
+#include "ops/operators.h"
+
+namespace torchfp8::ops {
+namespace {
+
+void register_kernels(torch::Library& library) {
+  library.impl("amax", TORCH_FN(amax));
+  library.impl("scale", TORCH_FN(scale));
+  library.impl("cast", TORCH_FN(cast));
+  library.impl("quantize", TORCH_FN(quantize));
+  library.impl("scaled_mm", TORCH_FN(scaled_mm));
+  library.impl("_amax_candidates", TORCH_FN(amax_candidates));
+  library.impl("_line_amax", TORCH_FN(line_amax));
+  library.impl("_dequantize", TORCH_FN(dequantize));
+  library.impl("_advance_history", TORCH_FN(advance_history));
+  library.impl("_record_amax", TORCH_FN(record_amax));
+}
+
+}  // namespace
+
+TORCH_LIBRARY(torchfp8, library) {
+  const std::vector tags{at::Tag::pt2_compliant_tag};
+  for (const char* schema : {
+           "amax(Tensor x, int[2] tile=[0, 0]) -> Tensor",
+           "scale(Tensor amax, str scaling='e4m3/0x0/none') -> (Tensor scale, Tensor multiplier)",
+           "cast(Tensor x, Tensor multiplier, str scaling='e4m3/0x0/none') -> Tensor",
+           "quantize(Tensor x, str? rows='e4m3/0x0/none', str? columns=None, "
+           "Tensor? rows_amax=None, Tensor? columns_amax=None, bool block_amax=False, "
+           "bool column_sums=False) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+           "scaled_mm(Tensor a, Tensor a_scale, str a_scaling, Tensor b, Tensor b_scale, "
+           "str b_scaling, SymInt[] size, Tensor? bias=None, ScalarType out_dtype=float, "
+           "bool fast_accum=False) -> Tensor",
+           "linear(Tensor input, Tensor weight, Tensor? bias=None, str recipe='tensorwise') "
+           "-> Tensor",
+           "_amax_candidates(Tensor x, Tensor? step=None, int operand=0) -> Tensor",
+           "_line_amax(Tensor x) -> Tensor",
+           "_dequantize(Tensor data, Tensor scale, str scaling, ScalarType dtype) -> Tensor",
+           "_advance_history(Tensor(a!) history, Tensor(b!) seen, Tensor pending, "
+           "bool most_recent, float margin) -> Tensor",
+           "_record_amax(Tensor(a!) pending, Tensor step, Tensor? input, Tensor? weight, "
+           "Tensor? grad_output) -> ()",
+           "_linear(Tensor input, Tensor weight, Tensor? bias, str recipe, Tensor? step, "
+           "Tensor? pending, bool compiling) -> Tensor",
+       }) {
+    library.def(schema, tags);
+  }
+}
+
+TORCH_LIBRARY_IMPL(torchfp8, CPU, library) { register_kernels(library); }
+TORCH_LIBRARY_IMPL(torchfp8, CUDA, library) { register_kernels(library); }
+TORCH_LIBRARY_IMPL(torchfp8, Meta, library) { register_kernels(library); }
+
+TORCH_LIBRARY_IMPL(torchfp8, Autograd, library) {
+  // Like argmax, these have no gradient.
+  for (const char* name : {"amax", "scale", "cast", "quantize", "_amax_candidates", "_line_amax",
+                           "_dequantize", "_advance_history", "_record_amax"}) {
+    library.impl(name, torch::CppFunction::makeFallthrough());
+  }
+  // A bias would expect one, so backward raises.
+  library.impl("scaled_mm", torch::autograd::autogradNotImplementedFallback());
+}
+
+// Registered for Autograd alone, these would fail under inference_mode.
+TORCH_LIBRARY_IMPL(torchfp8, CompositeImplicitAutograd, library) {
+  library.impl("linear", TORCH_FN(linear));
+  library.impl("_linear", TORCH_FN(layer_linear));
+}
+
+}  // namespace torchfp8::ops

@@ -1,0 +1,21 @@
+// Facts about the build and its devices. No torch header is needed to ask for them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace torchfp8::ops {
+
+struct BuildInfo {
+  std::string cuda_architectures;  // Empty in a CPU-only build.
+  int64_t cublaslt_version;        // 0 in a CPU-only build.
+  std::string cpu_kernels;
+};
+
+BuildInfo build_info();
+
+// How `device` ("cpu", "cuda:0") multiplies operands with these scalings.
+std::string_view route(const std::string& device, std::string_view a, std::string_view b);
+
+}  // namespace torchfp8::ops

@@ -1,0 +1,71 @@
+// Checks on tensors, and their translation into the kernels' plain structures.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+#include "core/quantize_job.h"
+
+namespace torchfp8::ops {
+
+using at::Tensor;
+using c10::SymInt;
+using OptionalTensor = std::optional<Tensor>;
+
+inline bool is_given(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
+inline Tensor or_undefined(const OptionalTensor& tensor) { return tensor.value_or(Tensor()); }
+inline OptionalTensor if_defined(const Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
+// `name` is the argument's, for the error message.
+Dtype checked_dtype(at::ScalarType dtype, const char* name);
+void check_same_device(const Tensor& tensor, const char* name, const Tensor& other,
+                       const char* other_name);
+// For amaxes, multipliers and delayed state: fp32, and on the device of `x`.
+void check_floats(const Tensor& tensor, const char* name, const Tensor& x);
+void check_count(const Tensor& tensor, const char* name, const SymInt& count);
+void check_bias(const Tensor& bias, const SymInt& outputs, const Tensor& input);
+void check_gemm_sides(c10::SymIntArrayRef sides);
+
+at::ScalarType torch_dtype(Format format);
+at::ScalarType scale_dtype(const Scaling& scaling);
+
+// Any tensor is a matrix: the last dimension is its columns, and all others are its rows.
+SymInt row_count(c10::SymIntArrayRef size);
+SymInt column_count(c10::SymIntArrayRef size);
+
+// A matrix over x's memory, or over a copy where its leading dimensions have no common stride.
+struct MatrixView {
+  explicit MatrixView(const Tensor& x);
+  Tensor owner;
+  Matrix matrix;
+};
+
+// Contiguous and aligned to 16 bytes: `tensor` itself, unless it needs a copy to be so.
+Tensor packed(const Tensor& tensor);
+
+template <class T>
+T* writable(const Tensor& tensor) {
+  return tensor.defined() ? static_cast<T*>(tensor.mutable_data_ptr()) : nullptr;
+}
+
+template <class T>
+const T* readable(const Tensor& tensor) {
+  return tensor.defined() ? static_cast<const T*>(tensor.const_data_ptr()) : nullptr;
+}
+
+// One orientation of a quantized matrix, as `quantize` returns it.
+struct Fp8 {
+  Tensor data;
+  Tensor scale;
+  Scaling scaling;
+
+  void check(const char* name) const;
+  Fp8 pack() const { return {.data = packed(data), .scale = packed(scale), .scaling = scaling}; }
+  // Of packed tensors.
+  Quantized view() const;
+};
+
+}  // namespace torchfp8::ops

@@ -1,0 +1,52 @@
+"""The owner of delayed scaling's state. csrc/core/history.h has the rules by which it moves."""
+
+import torch
+from torch import Tensor
+
+from torchfp8._native import ops
+from torchfp8._recipe import History
+
+OPERANDS = ("input", "weight", "grad_output")
+
+
+class AmaxState:
+    """One layer's amaxes.
+
+    These are no buffers, on purpose: `model.to(dtype)` would round them, `to_empty` would fill
+    them with garbage, and DDP would overwrite them with rank 0's.
+    """
+
+    def __init__(self, length: int, device: torch.device) -> None:
+        if device.type == "meta":
+            device = torch.device("cpu")
+        with torch.inference_mode(False):
+            self.history = torch.zeros(length, len(OPERANDS), dtype=torch.float32, device=device)
+            self.seen = self.history.new_zeros(1)
+            self.pending = self.history.new_zeros(len(OPERANDS) + 1)
+
+    def move_to(self, device: torch.device) -> None:
+        if device != self.history.device and device.type != "meta":
+            with torch.inference_mode(False):
+                self.history = self.history.to(device)
+                self.seen = self.seen.to(device)
+                self.pending = self.pending.to(device)
+
+    def begin_step(self, settings: History) -> Tensor:
+        """Takes in what backward has recorded, and returns the amaxes to scale by."""
+        algo = settings.amax_compute_algo
+        step = ops._advance_history(
+            self.history, self.seen, self.pending, algo == "most_recent", settings.margin
+        )
+        if isinstance(algo, str):
+            return step
+        chosen = algo(self.history.clone())
+        if not isinstance(chosen, Tensor) or chosen.shape != (len(OPERANDS),):
+            got = tuple(chosen.shape) if isinstance(chosen, Tensor) else type(chosen).__name__
+            raise ValueError(
+                f"amax_compute_algo returned {got}. It must reduce the history, which is "
+                f"{tuple(self.history.shape)}, over dimension 0 to a tensor of shape (3,)."
+            )
+        chosen = chosen.float() * 2.0**settings.margin
+        # A zero has the operand measured instead.
+        usable = (self.history[0] > 0) & chosen.isfinite()
+        return torch.cat([torch.where(usable, chosen, 0.0), step[len(OPERANDS) :]])

@@ -1,0 +1,160 @@
+"""What torch's operators do with a Float8Tensor.
+
+A handler returns None where it cannot stay in FP8, and the operator then runs on the values.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from torchfp8._matmul import product
+from torchfp8._scaling import runs_along_rows
+from torchfp8._tensor import Float8Tensor, scale_shape, transposed_matrix, values_of
+
+aten = torch.ops.aten
+
+
+def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    _refuse_writes(func, args, kwargs)
+    handler = _HANDLERS.get(func)
+    if handler is not None and (result := handler(func, *args, **kwargs)) is not None:
+        return result
+    # Under inference_mode, composites such as linear and reshape arrive whole.
+    if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+        return result
+    args, kwargs = tree_map_only(Float8Tensor, lambda x: values_of(x, x.dtype), (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _refuse_writes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    for position, argument in enumerate(func._schema.arguments):
+        if argument.is_write:
+            value = args[position] if position < len(args) else kwargs.get(argument.name)
+            targets = value if isinstance(value, (list, tuple)) else [value]
+            if any(isinstance(target, Float8Tensor) for target in targets):
+                raise RuntimeError(
+                    f"{func} would write into a Float8Tensor, which is read-only. "
+                    "Call .dequantize() first."
+                )
+
+
+def _with(x: Float8Tensor, qdata: Tensor, scale: Tensor) -> Float8Tensor:
+    return Float8Tensor(qdata, scale, x.scaling, x.dtype)
+
+
+def _copy(func: Any, x: Float8Tensor, **options: Any) -> Float8Tensor:
+    return _with(x, func(x.qdata, **options), func(x.scale))
+
+
+def _convert(func: Any, x: Float8Tensor, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    # Autocast asks for 16 bits on the way into a matmul, which must not cost the FP8 operands.
+    if dtype in (None, torch.bfloat16, torch.float16) or (
+        dtype == x.dtype and options.get("device") not in (None, x.device)
+    ):
+        scale = x.scale.to(options.get("device"), copy=True)
+        return Float8Tensor(func(x.qdata, **options), scale, x.scaling, dtype or x.dtype)
+    return func(values_of(x, torch.float32), dtype=dtype, **options)
+
+
+def _view(func: Any, x: Float8Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Any view keeps a whole tensor's scale."""
+    if x.scaling.tile != (0, 0):
+        return None
+    return tree_map_only(
+        Tensor, lambda qdata: _with(x, qdata, x.scale), func(x.qdata, *args, **kwargs)
+    )
+
+
+def _reshape(func: Any, x: Float8Tensor, *args: Any) -> Float8Tensor | None:
+    qdata = func(x.qdata, *args)
+    if x.scaling.tile != (0, 0) and (
+        qdata.shape[-1:] != x.shape[-1:] or qdata.numel() != x.numel()
+    ):
+        return None
+    return _with(x, qdata, x.scale.reshape(scale_shape(qdata.shape, x.scaling)))
+
+
+def _permute(func: Any, x: Float8Tensor, *args: Any) -> Any:
+    # Each dimension of the probe has its own size, so its shape shows where each one went.
+    order = func(torch.empty(tuple(range(x.dim())), device="meta"), *args).shape
+    if order == tuple(range(x.dim())):
+        return _with(x, x.qdata, x.scale)
+    if x.dim() == 2:
+        return transposed_matrix(x)
+    if x.scaling.tile[0] == 1 and order[-1] == x.dim() - 1:
+        return _with(x, x.qdata.permute(order), x.scale.permute(order))
+    return _view(func, x, *args)
+
+
+def _take(func: Any, x: Float8Tensor, dim: int = 0, *args: Any) -> Any:
+    """Slicing and selecting, which keep tiles whole along an axis where each is one thick."""
+    is_last = dim % max(x.dim(), 1) == x.dim() - 1
+    if x.scaling.tile[0] == 1 and not is_last:
+        return _with(x, func(x.qdata, dim, *args), func(x.scale, dim, *args))
+    if x.scaling.tile[1] == 1 and is_last and func is aten.slice.Tensor:
+        return _with(x, func(x.qdata, dim, *args), func(x.scale, -1, *args))
+    return _view(func, x, dim, *args)
+
+
+def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    if not (isinstance(a, Float8Tensor) and isinstance(b, Float8Tensor)):
+        return None
+    if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
+        return None  # torch's own error describes this.
+    rows_of_b = transposed_matrix(b)
+    if runs_along_rows(a.scaling) and runs_along_rows(rows_of_b.scaling):
+        return product(a, rows_of_b, bias, dtype, fast_accum=False)
+    warnings.warn(
+        f"torchfp8: a @ b with the tiles {a.scaling.tile} and {b.scaling.tile} runs in high "
+        "precision. For FP8, the tiles of both must run along the summed dimension.",
+        stacklevel=2,
+    )
+    return None
+
+
+def _mm(func: Any, a: Tensor, b: Tensor) -> Tensor | None:
+    return _multiply(a, b, None, a.dtype)
+
+
+def _addmm(
+    func: Any, term: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor | None:
+    if isinstance(term, Float8Tensor):
+        term = values_of(term, term.dtype)
+    if beta == 1 and alpha == 1 and term.shape == b.shape[1:]:
+        return _multiply(a, b, term, a.dtype)
+    sums = _multiply(a, b, None, torch.float32)
+    if sums is None:
+        return None
+    sums.mul_(alpha)
+    return (sums.add_(term, alpha=beta) if beta != 0 else sums).to(a.dtype)
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    aten.detach.default: _copy,
+    aten.alias.default: _copy,
+    aten.clone.default: _copy,
+    aten._to_copy.default: _convert,
+    aten.view.default: _reshape,
+    aten._unsafe_view.default: _reshape,
+    aten.expand.default: _reshape,
+    aten.unsqueeze.default: _reshape,
+    aten.squeeze.default: _reshape,
+    aten.squeeze.dim: _reshape,
+    aten.squeeze.dims: _reshape,
+    aten.t.default: _permute,
+    aten.transpose.int: _permute,
+    aten.permute.default: _permute,
+    aten.slice.Tensor: _take,
+    aten.select.int: _take,
+    aten.split.Tensor: _view,
+    aten.split_with_sizes.default: _view,
+    aten.unbind.int: _view,
+    aten.diagonal.default: _view,
+    aten.mm.default: _mm,
+    aten.addmm.default: _addmm,
+}
