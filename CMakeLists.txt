@@ -63,6 +63,7 @@ target_link_libraries(_C PRIVATE torchfp8)
 # Python imports torch first, which loads every other library that these two need.
 set_target_properties(torchfp8 _C PROPERTIES INSTALL_RPATH "$ORIGIN" BUILD_WITH_INSTALL_RPATH ON)
 install(TARGETS torchfp8 _C LIBRARY DESTINATION torchfp8)
+include(cmake/Package.cmake)
 
 if(TORCHFP8_BUILD_TESTS)
   enable_testing()

@@ -1,13 +1,38 @@
-# Decides whether CUDA is compiled (TORCHFP8_WITH_CUDA), and for which architectures.
+# Decides whether CUDA is compiled (TORCHFP8_WITH_CUDA), and for which architectures. If it is not,
+# TORCHFP8_CPU_ONLY_REASON says why.
 set(TORCHFP8_WITH_CUDA OFF)
-if(NOT TORCH_CUDA_VERSION)
-  message(WARNING "torchfp8: CPU-only build, because torch ${TORCH_VERSION} is not a CUDA build.")
+set(TORCHFP8_CPU_ONLY_REASON "")
+set(TORCHFP8_NVCC_MISSING false)
+
+if(NOT DEFINED ENV{CUDA_HOME})
+  set(usual_toolkit /usr/local/cuda)
+endif()
+find_program(TORCHFP8_NVCC NAMES "${CMAKE_CUDA_COMPILER}" nvcc NO_CACHE
+  HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS ${usual_toolkit} PATH_SUFFIXES bin)
+
+if("$ENV{TORCHFP8_CPU_ONLY}")
+  set(TORCHFP8_CPU_ONLY_REASON "TORCHFP8_CPU_ONLY was set")
+elseif(NOT TORCH_CUDA_VERSION)
+  set(TORCHFP8_CPU_ONLY_REASON "torch ${TORCH_VERSION} is not a CUDA build")
+elseif(NOT TORCHFP8_NVCC)
+  set(TORCHFP8_CPU_ONLY_REASON "nvcc was neither on PATH nor in CUDA_HOME")
+  set(TORCHFP8_NVCC_MISSING true)
+endif()
+if(TORCHFP8_CPU_ONLY_REASON)
+  message(WARNING "torchfp8: CPU-only build, because ${TORCHFP8_CPU_ONLY_REASON}.")
   return()
 endif()
-find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATH_SUFFIXES bin)
-if(NOT CMAKE_CUDA_COMPILER)
-  message(WARNING "torchfp8: CPU-only build, because nvcc is neither on PATH nor in CUDA_HOME.")
-  return()
+
+# Asked before CMake tries the compiler, whose failures say little.
+execute_process(COMMAND "${TORCHFP8_NVCC}" --version
+  OUTPUT_VARIABLE nvcc_banner COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX REPLACE ".*release ([0-9]+\\.[0-9]+).*" "\\1" nvcc_version "${nvcc_banner}")
+string(REGEX MATCH "^[0-9]+" torch_cuda_major "${TORCH_CUDA_VERSION}")
+if(nvcc_version VERSION_LESS 12.8 OR NOT nvcc_version MATCHES "^${torch_cuda_major}\\.")
+  message(FATAL_ERROR
+    "${TORCHFP8_NVCC} is from CUDA ${nvcc_version}, and torch ${TORCH_VERSION} was built with CUDA "
+    "${TORCH_CUDA_VERSION}. Point CUDA_HOME at a CUDA ${torch_cuda_major} toolkit (12.8 is the "
+    "oldest that works), or set TORCHFP8_CPU_ONLY=1 to build without GPU support.")
 endif()
 
 # TORCH_CUDA_ARCH_LIST as torch writes it: "8.9;9.0a 12.0+PTX".
@@ -28,12 +53,8 @@ foreach(entry IN LISTS torch_architectures)
   endif()
 endforeach()
 
+set(CMAKE_CUDA_COMPILER "${TORCHFP8_NVCC}" CACHE FILEPATH "The CUDA compiler")
 enable_language(CUDA)
-find_package(CUDAToolkit 12.8 REQUIRED)
-string(REGEX MATCH "^[0-9]+" torch_cuda_major "${TORCH_CUDA_VERSION}")
-if(NOT CUDAToolkit_VERSION_MAJOR EQUAL torch_cuda_major)
-  message(FATAL_ERROR "nvcc is from CUDA ${CUDAToolkit_VERSION} and torch was built with "
-                      "${TORCH_CUDA_VERSION}. Point CUDA_HOME at a CUDA ${torch_cuda_major} toolkit.")
-endif()
+find_package(CUDAToolkit REQUIRED)
 set(TORCHFP8_WITH_CUDA ON)
 message(STATUS "torchfp8: CUDA build for ${CMAKE_CUDA_ARCHITECTURES}")
