@@ -1,0 +1,92 @@
+"""Describes this installation and checks every operator on a device. Paste it into bug reports."""
+
+import argparse
+import platform
+import sys
+from collections.abc import Iterable, Sequence
+from importlib import metadata
+
+import torch
+
+from torchfp8 import _selfcheck
+from torchfp8._native import _C, BUILD
+from torchfp8._recipe import GEMM_NAMES, PRESETS
+
+
+def _version() -> str:
+    try:
+        return metadata.version("torchfp8")
+    except metadata.PackageNotFoundError:
+        return "from a checkout"
+
+
+def _describe(device: torch.device) -> None:
+    info = _C.build_info()
+    build = f"CUDA for {info.cuda_architectures}, cuBLASLt {info.cublaslt_version}"
+    if BUILD.cpu_only_reason:
+        build = f"CPU-only build, because {BUILD.cpu_only_reason}"
+    hardware = "FP8 is emulated, and slower than high precision"
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        hardware = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
+    facts = {
+        "torchfp8": f"{_version()} ({BUILD.folder})",
+        "torch": f"{torch.__version__}, CUDA {torch.version.cuda}",
+        "Python": f"{platform.python_version()} on {platform.platform()}",
+        "Build": build,
+        "CPU kernels": info.cpu_kernels,
+        "GPUs": torch.cuda.device_count(),
+        "Device": f"{device}: {hardware}",
+    }
+    for name, value in facts.items():
+        print(f"{name:12}{value}")
+
+
+def _print_routes(device: torch.device) -> None:
+    rows = [("Recipe", *GEMM_NAMES)]
+    for name, recipe in PRESETS.items():
+        gemms = (getattr(recipe, gemm) for gemm in GEMM_NAMES)
+        routes = (_C.route(str(device), g.a.text, g.b.text) if g else "not FP8" for g in gemms)
+        rows.append((name, *routes))
+    print()
+    for row in rows:
+        print("".join(f"{cell:20}" for cell in row).rstrip())
+
+
+def _count_failures(title: str, checks: Iterable[_selfcheck.Check]) -> int:
+    print(f"\n{title}")
+    failures = 0
+    for check in checks:
+        passed, finding = check.run()
+        print(f"{check.name:30}{'ok' if passed else 'FAILED':8}{finding}", flush=True)
+        failures += not passed
+    return failures
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    gpus = [] if BUILD.cpu_only_reason else range(torch.cuda.device_count())
+    devices = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in gpus)]
+    parser = argparse.ArgumentParser(prog="python -m torchfp8", description=__doc__)
+    parser.add_argument("--device", choices=devices, default="cuda" if gpus else "cpu")
+    parser.add_argument(
+        "--cmake-dir", action="store_true", help="only print the folder for CMake's torchfp8_DIR"
+    )
+    arguments = parser.parse_args(argv)
+    if arguments.cmake_dir:
+        print(BUILD.folder / "cmake")
+        return 0
+
+    device = torch.device(arguments.device)
+    _describe(device)
+    _print_routes(device)
+    failures = _count_failures("Against nn.Linear", _selfcheck.against_torch(device))
+    if device.type == "cpu":
+        print("\nThe device is the CPU, so there is no GPU result to compare with the CPU's.")
+    else:
+        failures += _count_failures("Against the CPU", _selfcheck.against_cpu(device))
+    print(f"\nFailed checks: {failures}" if failures else "\nAll checks passed.")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
