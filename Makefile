@@ -1,0 +1,82 @@
+# Every target but gpu-check sets up what it needs in $(VENV). See docs/contributing.md.
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build/dev
+JOBS ?= $(shell nproc)
+ARGS ?=
+
+# Everyday builds have one architecture: this machine's GPU, or else Hopper.
+gpu_architecture = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+                           | grep -m1 -E '^[0-9]+\.[0-9]$$')
+TORCH_CUDA_ARCH_LIST ?= $(or $(gpu_architecture),9.0)
+
+bin = $(abspath $(VENV))/bin
+in_venv = PATH="$(bin):$$PATH"
+configure = $(in_venv) TORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)" \
+            cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DPython_EXECUTABLE="$(bin)/python"
+cpp_files = $(shell find csrc tests examples -name build -prune -o -type f \
+                    \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print)
+
+.PHONY: demo test bench build build-tests lint tidy format test-cpp test-ptx test-python \
+        gpu-check gpu-bundle clean
+.NOTPARALLEL:
+
+demo: build
+	$(in_venv) python examples/train_lm.py $(ARGS)
+
+test: lint test-cpp test-ptx test-python tidy
+
+bench: $(VENV)/.dev build
+	$(in_venv) python -m benchmarks $(ARGS)
+
+# What the build and the demo need, at the versions that the tests use.
+$(VENV)/.base: requirements-dev.txt
+	test -x "$(bin)/python" || $(PYTHON) -m venv $(VENV)
+	"$(bin)/python" -m pip install -q -c $< torch cmake ninja pybind11 numpy matplotlib tqdm
+	pwd > "$$("$(bin)/python" -c 'import site; print(site.getsitepackages()[0])')/torchfp8_checkout.pth"
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	"$(bin)/python" -m pip install -q -r requirements-dev.txt
+	touch $@
+
+build: $(VENV)/.base
+	$(configure)
+	$(in_venv) cmake --build $(BUILD) --parallel $(JOBS) --target torchfp8 _C
+	$(in_venv) cmake --install $(BUILD) --prefix . > /dev/null
+
+build-tests: $(VENV)/.base
+	$(configure) -DTORCHFP8_BUILD_TESTS=ON -DTORCHFP8_CONDA_PREFIX="$(abspath $(VENV))/cpp"
+	$(in_venv) cmake --build $(BUILD) --parallel $(JOBS)
+
+lint: $(VENV)/.dev
+	$(in_venv) ruff check
+	$(in_venv) ruff format --check
+	$(in_venv) mypy
+	@$(in_venv) clang-format --dry-run --Werror $(cpp_files)
+
+tidy: $(VENV)/.dev build-tests
+	$(in_venv) python scripts/tidy.py $(BUILD) --jobs $(JOBS)
+
+format: $(VENV)/.dev
+	$(in_venv) ruff format
+	@$(in_venv) clang-format -i $(cpp_files)
+
+test-cpp: build-tests
+	$(in_venv) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+
+test-ptx: $(VENV)/.base
+	$(in_venv) python scripts/check_ptx.py --jobs $(JOBS)
+
+test-python: $(VENV)/.dev build
+	$(in_venv) OMP_NUM_THREADS=1 python -m pytest -q -n 2 $(ARGS)
+
+# Offline, with the machine's own Python and torch.
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py $(ARGS)
+
+gpu-bundle: $(VENV)/.base
+	$(in_venv) scripts/gpu_bundle.sh .whl
+
+clean:
+	rm -rf build torchfp8/*.so
