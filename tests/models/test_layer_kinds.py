@@ -1,0 +1,298 @@
+"""Subclasses, parametrizations, replaced forwards, and parents that bypass their layers."""
+
+import abc
+import copy
+import functools
+import pickle
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from model_helpers import (
+    assert_fp8_rounding_of,
+    assert_same,
+    converted_copy,
+    converted_names,
+    fp8_linear,
+    reasons,
+)
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
+
+import torchfp8
+
+
+class OnlyInit(nn.Linear):
+    def reset_parameters(self):
+        super().reset_parameters()
+        self.weight.data.mul_(2)
+
+
+class Abstract(nn.Linear, abc.ABC):
+    pass
+
+
+class CallsSuper(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+class CallsSuperInHelper(nn.Linear):
+    def forward(self, x):
+        return self.project(x).tanh()
+
+    def project(self, x):
+        return super().forward(x)
+
+
+class CallsBaseByName(nn.Linear):
+    def forward(self, x):
+        return nn.Linear.forward(self, x).tanh()
+
+
+class CallsFunctional(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, weight=self.weight, bias=self.bias).tanh()
+
+
+class InheritsFunctional(CallsFunctional):
+    pass
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight.tril(), self.bias)
+
+
+class Grouped(nn.Linear):
+    def forward(self, x):
+        return torch.einsum("bi,oi->bo", x, self.weight)
+
+
+class WithSidePath(nn.Linear):
+    def forward(self, x, side):
+        return F.linear(x, self.weight), F.linear(x, side)
+
+
+TANH_LAYERS = [CallsSuper, CallsSuperInHelper, CallsBaseByName, CallsFunctional, InheritsFunctional]
+
+
+@pytest.fixture
+def x(device):
+    return torch.randn(8, 32, device=device)
+
+
+@pytest.mark.parametrize("cls", [OnlyInit, Abstract, *TANH_LAYERS])
+def test_a_subclass_keeps_its_forward_and_runs_in_fp8(device, x, cls):
+    layer = torchfp8.convert_to_float8(cls(32, 16, device=device))
+    expected = fp8_linear(x, layer.weight, layer.bias)
+    expected = expected.tanh() if cls in TANH_LAYERS else expected
+    for each in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert isinstance(each, cls)
+        assert reasons(each) == {"": None}
+        assert_same(each(x), expected)
+        assert type(torchfp8.convert_from_float8(each)) is cls
+
+
+@pytest.mark.parametrize("cls", [CallsSuper, CallsFunctional])
+def test_a_subclass_compiles_to_one_graph(device, x, cls):
+    layer = torchfp8.convert_to_float8(cls(32, 16, device=device))
+    assert_same(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))
+
+
+def test_only_the_layers_own_weight_is_redirected(device, x):
+    layer = torchfp8.convert_to_float8(WithSidePath(32, 16, device=device))
+    side = torch.randn(16, 32, device=device)
+    assert_same(layer(x, side=side), (fp8_linear(x, layer.weight), F.linear(x, side)))
+
+
+@pytest.mark.parametrize("cls", [Masked, Grouped])
+def test_a_subclass_with_other_arithmetic_is_skipped(device, x, cls):
+    model = nn.Sequential(cls(32, 32), nn.Linear(32, 32)).to(device)
+    expected = model[0](x)
+    torchfp8.convert_to_float8(model, filter_fn=lambda *_: True)
+    assert_same(model[0](x), expected)
+    assert "its own forward" in reasons(model)["0"]
+
+
+def test_a_subclass_without_source_is_skipped():
+    namespace = {"nn": nn}
+    exec("class Typed(nn.Linear):\n def forward(self, x): return x @ self.weight.T", namespace)
+    model = converted_copy(nn.Sequential(namespace["Typed"](32, 32), nn.Linear(32, 32)))
+    assert converted_names(model) == ["1"]
+
+
+def test_a_subclass_of_float8_linear_cannot_be_restored():
+    class Native(torchfp8.Float8Linear):
+        pass
+
+    model = nn.Sequential(torchfp8.Float8Linear(16, 16), Native(16, 16))
+    with pytest.raises(TypeError, match="1 is a Native"):
+        torchfp8.convert_from_float8(model)
+    assert converted_names(model) == ["0", "1"]
+
+
+@pytest.mark.parametrize("cls", [nn.Linear, Abstract, OnlyInit])
+@pytest.mark.parametrize("added", ["before", "after"])
+@pytest.mark.parametrize("removed", ["before", "after"])
+def test_parametrizations_come_and_go_in_any_order(device, x, cls, added, removed):
+    layer = cls(32, 16, device=device)
+    adding = [parametrizations.weight_norm, torchfp8.convert_to_float8]
+    for step in adding if added == "before" else adding[::-1]:
+        step(layer)
+    assert reasons(layer) == {"": None}
+    assert_same(copy.deepcopy(layer)(x), fp8_linear(x, layer.weight, layer.bias))
+    layer(x).sum().backward()
+    assert all(parameter.grad.any() for parameter in layer.parameters())
+
+    if removed == "before":
+        parametrize.remove_parametrizations(layer, "weight")
+        assert_same(layer(x), fp8_linear(x, layer.weight, layer.bias))
+    torchfp8.convert_from_float8(layer)
+    assert_same(layer(x), F.linear(x, layer.weight, layer.bias))
+    if removed == "after":
+        parametrize.remove_parametrizations(layer, "weight")
+    assert type(layer) is cls
+
+
+def test_pickling_follows_torchs_rule_for_parametrizations(device, x):
+    layer = torchfp8.convert_to_float8(CallsSuper(32, 16, device=device))
+    parametrize.register_parametrization(layer, "weight", nn.Tanh())
+    with pytest.raises(RuntimeError, match="only supported through state_dict"):
+        pickle.dumps(layer)
+    parametrize.remove_parametrizations(layer, "weight")
+    assert_same(pickle.loads(pickle.dumps(layer))(x), layer(x))
+
+
+def test_an_earlier_copy_of_a_parametrized_layer_stays_unconverted(device, x):
+    layer = parametrizations.weight_norm(nn.Linear(32, 16, device=device))
+    assert_fp8_rounding_of(converted_copy(layer)(x), layer(x))
+
+
+def test_conversion_and_summary_do_not_advance_spectral_norm():
+    layer = parametrizations.spectral_norm(nn.Linear(32, 16))
+    before = copy.deepcopy(layer.state_dict())
+    assert torchfp8.summary(torchfp8.convert_to_float8(layer)).fp8_share == 1
+    assert_same(layer.state_dict(), before)
+
+
+def test_a_parametrization_that_defeats_the_redirection_is_reported():
+    layer = parametrizations.weight_norm(torchfp8.convert_to_float8(CallsFunctional(32, 16)))
+    assert "parametrized" in reasons(layer)[""]
+
+
+@pytest.mark.parametrize(
+    "reparametrize", [nn.utils.weight_norm, lambda m: prune.l1_unstructured(m, "weight", 0.5)]
+)
+def test_weights_that_a_hook_computes(device, x, reparametrize):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        layer = reparametrize(nn.Linear(32, 16, device=device))
+    torchfp8.convert_to_float8(layer)
+    assert_same(layer(x), fp8_linear(x, layer.weight, layer.bias))
+    assert torchfp8.summary(layer).fp8_share == 1
+
+
+def test_a_layer_that_fully_shard_has_reclassed(device, x):
+    fsdp = pytest.importorskip("torch.distributed.fsdp")
+    layer = torchfp8.convert_to_float8(CallsSuper(32, 16, device=device))
+    # fully_shard's own class, without the process group that sharding needs.
+    members = {"__module__": fsdp.fully_shard.__module__}
+    layer.__class__ = type(f"FSDP{type(layer).__name__}", (fsdp.FSDPModule, type(layer)), members)
+    assert converted_names(layer) == [""]
+    torchfp8.convert_from_float8(layer)
+    assert type(layer).__mro__[1:3] == (fsdp.FSDPModule, CallsSuper)
+    assert_same(layer(x), F.linear(x, layer.weight, layer.bias).tanh())
+
+
+@pytest.mark.parametrize("order", ["hook first", "hook second", "hook removed"])
+def test_accelerate_hooks(device, x, order):
+    hooks = pytest.importorskip("accelerate.hooks")
+
+    class Doubling(hooks.ModelHook):
+        def post_forward(self, module, output):
+            return output * 2
+
+    layer = nn.Linear(32, 16, device=device)
+    if order == "hook second":
+        torchfp8.convert_to_float8(layer)
+    hooks.add_hook_to_module(layer, Doubling())
+    if order == "hook removed":
+        hooks.remove_hook_from_module(layer)
+    factor = 1 if order == "hook removed" else 2
+    assert converted_names(torchfp8.convert_to_float8(layer)) == [""]
+    assert_same(layer(x), factor * fp8_linear(x, layer.weight, layer.bias))
+    torchfp8.convert_from_float8(layer)
+    assert_same(layer(x), factor * F.linear(x, layer.weight, layer.bias))
+
+
+def wrap_forward(layer):
+    inner = layer.forward
+    layer.forward = functools.wraps(inner)(lambda x: inner(x))
+
+
+def test_a_replaced_forward_is_shown_as_converted_only_if_it_is():
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(3)))
+    wrap_forward(model[0])
+    torchfp8.convert_to_float8(model)
+    wrap_forward(model[1])
+    model[2].forward = lambda x: F.linear(x, model[2].weight)
+    with torchfp8.monitor(model) as report:
+        model(torch.randn(4, 32))
+    assert converted_names(model) == list({record.name for record in report}) == ["1"]
+    assert reasons(model)["0"] == reasons(model)["2"] == "its forward is replaced on the instance"
+    with pytest.raises(ValueError, match="forward of 1 was replaced"):
+        torchfp8.convert_from_float8(model)
+
+
+class Parent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in ("read", "read_in_helper", "both", "by_name", "aliased"):
+            self.add_module(name, nn.Linear(32, 32))
+
+    def forward(self, x):
+        if self.read is not None:
+            x = F.linear(x, self.read.weight, self.read.bias)
+        layer = self.aliased
+        x = layer(self.both(x)) + self.both.weight.sum() + self.aliased.weight.sum()
+        return self.helper(x.to(self.by_name.weight.dtype))
+
+    def helper(self, x):
+        return x @ self.read_in_helper.weight.t()
+
+
+def test_a_layer_whose_parent_only_reads_its_weight_is_skipped():
+    model = converted_copy(Parent())
+    assert converted_names(model) == ["both", "by_name", "aliased"]
+    assert reasons(model)["read"] == "Parent reads its weight without calling it"
+
+
+def test_a_second_parent_may_call_the_layer():
+    parent = Parent()
+    assert "0.read" in converted_names(converted_copy(nn.Sequential(parent, parent.read)))
+
+
+def test_multihead_attention_is_reported_as_skipped():
+    model = converted_copy(nn.TransformerDecoderLayer(32, 2, 48))
+    assert converted_names(model) == ["linear1", "linear2"]
+    for name in ("self_attn.in_proj_weight", "multihead_attn.out_proj"):
+        assert "MultiheadAttention" in reasons(model)[name]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_encoder_runs_fp8_in_eval(device, padded):
+    layer = nn.TransformerEncoderLayer(32, 2, 48, batch_first=True, device=device)
+    plain = nn.TransformerEncoder(layer, 2).eval()
+    model = torchfp8.convert_to_float8(converted_copy(plain))
+    x = torch.randn(2, 6, 32, device=device)
+    lengths = torch.tensor([[6], [3]], device=device)
+    mask = torch.arange(6, device=device) >= lengths if padded else None
+    with torch.no_grad():
+        expected = plain(x, src_key_padding_mask=mask)
+        for each in (model, pickle.loads(pickle.dumps(model))):
+            assert_fp8_rounding_of(each(x, src_key_padding_mask=mask), expected)
+        assert_same(torchfp8.convert_from_float8(model)(x, src_key_padding_mask=mask), expected)
+    assert not any(module._forward_pre_hooks for module in model.modules())

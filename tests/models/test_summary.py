@@ -1,0 +1,73 @@
+import pytest
+import torch
+from model_helpers import converted_copy, mlp
+from torch import nn
+
+import torchfp8
+from torchfp8 import Recipe, _summary
+
+
+def test_a_record_has_shape_recipe_and_route(device):
+    first, second = torchfp8.summary(converted_copy(mlp(device), "rowwise"))
+    assert (first.name, first.kind, first.shape) == ("0", "Linear", (48, 32))
+    assert (second.recipe, second.converted, second.reason) == ("rowwise", True, None)
+    expected = ["CPU"] if device == "cpu" else ["cuBLASLt", "cuBLASLt+rescale", "emulated"]
+    assert first.route in expected
+
+
+def test_the_table():
+    model = nn.ModuleDict({"up": nn.Linear(16, 48), "head": nn.Linear(32, 8)})
+    assert str(torchfp8.summary(converted_copy(model, "rowwise_with_gw_hp"))).splitlines() == [
+        "layer  kind    shape  recipe              route  note",
+        "up     Linear  48x16  rowwise_with_gw_hp  CPU    grad_weight in high precision",
+        "head   Linear  8x32   -                   -      skipped: a dimension is under 16",
+        "1 of 2 converted; 75.0% of 1,024 matrix weights in FP8",
+    ]
+
+
+def test_differing_routes_and_the_gather_are_shown(monkeypatch):
+    def route(device, a, b):
+        return "cuBLASLt" if a == b else "emulated"
+
+    monkeypatch.setattr(_summary._C, "route", route)
+    monkeypatch.setattr(_summary._parallel, "gather_note", lambda module: "gathered so")
+    summary = torchfp8.summary(converted_copy(nn.Linear(16, 16), "rowwise_with_gw_hp"))
+    assert summary[0].route == "cuBLASLt, emulated"
+    assert "output: cuBLASLt; grad_input: emulated; gathered so" in str(summary)
+
+
+def test_the_share_counts_experts_but_not_embeddings_or_convolutions():
+    model = nn.ModuleDict(
+        {
+            "table": nn.Embedding(100, 16),
+            "conv": nn.Conv1d(16, 16, 3),
+            "a": nn.Linear(16, 16),
+            "tied": nn.Linear(16, 16),
+        }
+    )
+    model.tied.weight = model.a.weight
+    model.experts = nn.Parameter(torch.empty(3, 16, 16))
+    model.position_embeddings = nn.Parameter(torch.empty(1, 8, 16))
+    summary = torchfp8.summary(converted_copy(model))
+    assert (summary.fp8_weights, summary.matrix_weights, summary.fp8_share) == (256, 1024, 0.25)
+    assert [record.name for record in summary] == ["experts", "a", "tied"]
+    assert "3-D" in summary[0].reason
+
+
+def test_a_recipe_without_fp8_gemms_covers_nothing():
+    summary = torchfp8.summary(converted_copy(mlp("cpu"), Recipe(None, None, None)))
+    assert summary.fp8_share == 0
+    assert "output in high precision" in str(summary)
+
+
+@pytest.mark.parametrize("model", [nn.ReLU(), mlp("cpu")])
+def test_an_unconverted_model(model):
+    summary = torchfp8.summary(model)
+    assert summary.fp8_share == 0
+    assert all(record.reason == "not selected for conversion" for record in summary)
+    assert f"0 of {len(summary)} converted" in str(summary)
+
+
+def test_a_name_cannot_break_the_table():
+    model = converted_copy(nn.ModuleDict({"two\nlines": nn.Linear(16, 16)}))
+    assert len(str(torchfp8.summary(model)).splitlines()) == 3
