@@ -1,0 +1,1 @@
+"""torchfp8 beside its rivals. Run `python -m benchmarks --help` in the repository's root."""

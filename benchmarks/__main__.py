@@ -1,0 +1,96 @@
+"""Measures torchfp8 beside its rivals, and writes Markdown, JSON and a plot.
+
+The exit status is 1 if anything but a peer failed. A missed target is a result, not a failure.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import torch
+
+from benchmarks import kernels, layers, portable, report, traffic
+from benchmarks.measure import Measurement, guarded
+from benchmarks.plot import plot
+from benchmarks.rivals import PACKAGES
+from benchmarks.settings import RECIPES, SIZES, Settings
+
+SECTIONS = {
+    "quantize": kernels.quantize,
+    "scaled-mm": kernels.scaled_mm,
+    "linears": layers.linears,
+    "block": layers.block,
+    "sweep": layers.sweep,
+    "host": layers.host,
+    "traffic": traffic.traffic,
+    "any-machine": portable.any_machine,
+}
+QUICK_SECTIONS = ("quantize", "linears")
+SECTIONS_WITH_FLOORS = {"scaled-mm", "linears", "block", "sweep"}
+PEERS = (*PACKAGES, kernels.TORCH_GEMM)
+COMPILED_VERSIONS = 64  # All the rivals of one case can pass through one function of torch's.
+
+
+def parse(argv: list[str] | None) -> tuple[Settings, list[str], Path]:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--section", nargs="+", choices=SECTIONS, help="default: all")
+    add("--recipe", nargs="+", choices=RECIPES, default=RECIPES, help="default: all")
+    add("--quick", action="store_true", help="only the quantize kernels and one Linear")
+    add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--size", choices=SIZES, help="default: full on a GPU, small on CPU")
+    add(
+        "--out",
+        type=Path,
+        default=Path("out/benchmarks"),
+        metavar="DIR",
+        help="default: %(default)s",
+    )
+    arguments = parser.parse_args(argv)
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch finds no GPU. Use --device cpu.")
+    if arguments.quick and arguments.section:
+        parser.error("--quick chooses its own sections. Leave out --quick or --section.")
+    try:
+        arguments.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot write to {arguments.out}: {error.strerror}")
+    size = arguments.size or ("full" if arguments.device == "cuda" else "small")
+    recipes = tuple(dict.fromkeys(arguments.recipe))
+    settings = Settings(torch.device(arguments.device), size, recipes, arguments.quick)
+    sections = QUICK_SECTIONS if arguments.quick else arguments.section or SECTIONS
+    return settings, list(dict.fromkeys(sections)), arguments.out
+
+
+def main(argv: list[str] | None = None) -> int:
+    settings, sections, out = parse(argv)
+    torch.manual_seed(0)
+    blocks: list[str] = []
+
+    def publish(*more: str) -> None:
+        """Results come out as they arise, so that a run that is cut short still leaves them."""
+        for block in more:
+            print(block, end="\n\n", flush=True)
+        blocks.extend(more)
+        (out / "results.md").write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
+
+    ceilings = kernels.measure_ceilings(settings) if SECTIONS_WITH_FLOORS & set(sections) else None
+    publish(*report.preamble(settings, ceilings))
+    measurements: list[Measurement] = []
+    for name in sections:
+        rows, whole = [], Measurement(f"Section {name}", "stopped early", "benchmark")
+        with guarded(whole), torch._dynamo.config.patch(recompile_limit=COMPILED_VERSIONS):
+            rows.extend(SECTIONS[name](settings, ceilings))
+        rows += [whole] if whole.error else []
+        measurements += rows
+        publish(*report.measurement_tables(rows))
+        (out / "results.json").write_text(report.as_json(measurements, settings, ceilings))
+    publish(*report.conclusions(measurements, settings))
+    if measurements:
+        plot(measurements, settings, out / "results.png")
+    print(f"Wrote results.md, results.json and results.png in {out}", file=sys.stderr)
+    return int(any(row.error and not row.rival.startswith(PEERS) for row in measurements))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

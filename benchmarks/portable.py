@@ -1,0 +1,106 @@
+"""What the any-machine targets are judged on. It runs on the CPU, whatever the device."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+import torchfp8
+from benchmarks.floors import Ceilings
+from benchmarks.kernels import COPY, copy_step
+from benchmarks.layers import linear_builders
+from benchmarks.measure import Measurement, Pool, Race, Step, guarded, peak_memory
+from benchmarks.rivals import OURS, TORCHAO, Rival, compiled, converted, is_installed
+from benchmarks.settings import Settings
+from examples.saved_bytes import saved_bytes
+
+QUANTIZE = "CPU tensorwise quantize, bf16"
+LINEAR = "CPU Linear, fp32, forward and backward"
+OVERHEAD = "CPU host overhead"
+SAVED = "Saved bytes of a Hugging Face Llama, bf16"
+GROWTH_TIME = "CPU Linear at ten times the tokens, time"
+GROWTH_MEMORY = "CPU Linear at ten times the tokens, peak memory"
+
+DEFAULT = Rival(OURS, "tensorwise")
+FUSED = Rival(OURS, "tensorwise", fuse=True)
+PEER = Rival(TORCHAO, "tensorwise")
+COMPILED_PEER = Rival(TORCHAO, "tensorwise", compiled=True)
+TENFOLD = ", 10x the tokens"
+
+
+def with_peer(*rivals: Rival) -> list[Rival]:
+    return [rival for rival in rivals if rival.library != TORCHAO or is_installed(TORCHAO)]
+
+
+def quantize_step(settings: Settings, rival: Rival, pool: Pool) -> Step:
+    if rival.library == OURS:
+        return lambda call: torchfp8.quantize(pool[call][0])
+    from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
+    from torchao.float8.float8_training_tensor import LinearMMConfig
+
+    cast = hp_tensor_to_float8_dynamic
+    cast = compiled(cast, settings.backend) if rival.compiled else cast
+    config = LinearMMConfig()
+    return lambda call: cast(pool[call][0], torch.float8_e4m3fn, config)
+
+
+def quantize(settings: Settings) -> list[Measurement]:
+    side = 4 * settings.sizes.portable_side
+    pool = Pool(settings, (side, side), dtype=torch.bfloat16)
+    builders = {COPY: partial(copy_step, pool)}
+    for rival in with_peer(DEFAULT, PEER, COMPILED_PEER):
+        builders[rival.name] = partial(quantize_step, settings, rival, pool)
+    return Race(settings).run(QUANTIZE, f"{side}x{side}", builders)
+
+
+def cube(settings: Settings, table: str, side: int) -> list[Measurement]:
+    ours = (Rival(OURS, recipe) for recipe in dict.fromkeys((DEFAULT.recipe, *settings.recipes)))
+    builders = linear_builders(settings, with_peer(Rival(), *ours, PEER), side, side, side)
+    return Race(settings, checked=True).run(table, f"{side} cubed", builders)
+
+
+def growth(settings: Settings) -> Iterator[Measurement]:
+    side, rivals = settings.sizes.portable_side, (Rival(), DEFAULT)
+    builders = linear_builders(settings, rivals, side, side, side)
+    for name, build in linear_builders(settings, rivals, 10 * side, side, side).items():
+        builders[name + TENFOLD] = build
+    race, case = Race(settings), f"{side} cubed"
+    yield from race.run(GROWTH_TIME, case, builders)
+    yield from peak_memory(GROWTH_MEMORY, case, race)
+
+
+def llama_saved_bytes(rival: Rival, tokens: int) -> int:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    # Llama-3-8B's proportions, down to about one width of vocabulary for each layer.
+    config = LlamaConfig(
+        hidden_size=256,
+        intermediate_size=896,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        vocab_size=512,
+        use_cache=False,
+    )
+    model = LlamaForCausalLM(config).bfloat16()
+    model.model = converted(model.model, rival, emulate=True)  # All but the output head.
+    text = torch.randint(config.vocab_size, (1, tokens))
+    return saved_bytes(model, text, labels=text)
+
+
+def saved(settings: Settings) -> Iterator[Measurement]:
+    tokens = settings.sizes.portable_side // 2
+    for rival in with_peer(Rival(), DEFAULT, FUSED, PEER):
+        result = Measurement(SAVED, f"{tokens} tokens", rival.name, "B")
+        with guarded(result):
+            result.value = llama_saved_bytes(rival, tokens)
+        yield result
+
+
+def any_machine(settings: Settings, _: Ceilings | None) -> Iterator[Measurement]:
+    settings = settings.on_cpu()
+    yield from quantize(settings)
+    yield from cube(settings, LINEAR, settings.sizes.portable_side)
+    yield from cube(settings, OVERHEAD, 16)
+    yield from saved(settings)
+    yield from growth(settings)

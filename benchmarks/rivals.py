@@ -1,0 +1,152 @@
+"""The ways to run one module: unconverted, with torchfp8, torchao or Transformer Engine."""
+
+import copy
+import importlib.util
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import torchfp8
+from benchmarks.measure import Pool, Step
+from benchmarks.settings import Settings
+
+UNCONVERTED, OURS, TORCHAO, TE = "unconverted", "torchfp8", "torchao", "Transformer Engine"
+PACKAGES = {TORCHAO: "torchao", TE: "transformer_engine"}
+COMMON_RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp")  # Those of torchao.float8.
+TE_RECIPES = {
+    "tensorwise": "Float8CurrentScaling",
+    "delayed": "DelayedScaling",
+    "blockwise": "Float8BlockScaling",
+    "mxfp8": "MXFP8BlockScaling",
+}
+
+
+@dataclass(frozen=True)
+class Rival:
+    library: str = UNCONVERTED
+    recipe: str | None = None
+    fuse: bool = False
+    compiled: bool = False
+
+    @property
+    def name(self) -> str:
+        parts = (self.library, self.recipe, self.fuse and "fused", self.compiled and "compiled")
+        return " ".join(part for part in parts if part)
+
+
+def is_installed(library: str) -> bool:
+    return importlib.util.find_spec(PACKAGES[library]) is not None
+
+
+def supports(library: str, recipe: str, device: torch.device) -> bool:
+    """Whether a peer is installed, and has kernels for `recipe` on `device`."""
+    if not is_installed(library):
+        return False
+    if library == TORCHAO and recipe in COMMON_RECIPES:
+        return True
+    if device.type != "cuda" or recipe not in TE_RECIPES:
+        return False
+    if library == TORCHAO and recipe == "delayed":
+        return False
+    needed = {"blockwise": (9, 0), "mxfp8": (10, 0)}.get(recipe, (8, 9))
+    return torch.cuda.get_device_capability(device) >= needed
+
+
+def lineup(settings: Settings, *, fuse: bool = False) -> Iterator[Rival]:
+    """Every rival, eager and compiled, with the unconverted one first."""
+    eager = [Rival()]
+    for recipe in settings.recipes:
+        eager.append(Rival(OURS, recipe))
+        if fuse:
+            eager.append(Rival(OURS, recipe, fuse=True))
+        eager += [
+            Rival(peer, recipe) for peer in PACKAGES if supports(peer, recipe, settings.device)
+        ]
+    for rival in eager:
+        yield rival
+        # Compiling is slow, so a quick run compiles only whom the targets name.
+        named = rival.library == TORCHAO and rival.recipe in COMMON_RECIPES
+        if named or (not settings.quick and rival.library != TE):
+            yield replace(rival, compiled=True)
+
+
+def converted(module: nn.Module, rival: Rival, *, emulate: bool) -> nn.Module:
+    """A copy of `module`, on the same parameters, with every Linear converted."""
+    module = copy.deepcopy(module, {id(p): p for p in module.parameters()})
+    if rival.library == OURS:
+        return torchfp8.convert_to_float8(
+            module, rival.recipe, filter_fn=lambda *_: True, fuse=rival.fuse
+        )
+    if rival.library == TORCHAO:
+        return with_torchao(module, rival.recipe, emulate)
+    if rival.library == TE:
+        return WithTransformerEngine(module, rival.recipe)
+    return module
+
+
+def with_torchao(module: nn.Module, recipe: str, emulate: bool) -> nn.Module:
+    if recipe == "blockwise":
+        from torchao.prototype.blockwise_fp8_training.linear import Float8BlockwiseLinear
+
+        return with_linears(module, Float8BlockwiseLinear)
+    if recipe == "mxfp8":
+        from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
+
+        return with_linears(module, MXFP8Linear)
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    config = replace(Float8LinearConfig.from_recipe_name(recipe), emulate=emulate)
+    return convert_to_float8_training(module, config=config)
+
+
+def with_linears(module: nn.Module, kind: Callable[..., nn.Module]) -> nn.Module:
+    """Replaces each Linear, none of which has a bias here, by a `kind` with the same weight."""
+    if isinstance(module, nn.Linear):
+        replacement = kind(module.in_features, module.out_features, bias=False)
+        replacement.weight = module.weight
+        return replacement
+    for name, child in module.named_children():
+        setattr(module, name, with_linears(child, kind))
+    return module
+
+
+class WithTransformerEngine(nn.Module):
+    def __init__(self, module: nn.Module, recipe: str) -> None:
+        import transformer_engine.pytorch as te
+        from transformer_engine.common import recipe as recipes
+
+        super().__init__()
+        dtype = next(module.parameters()).dtype
+        self.module = with_linears(
+            module, lambda *sizes, bias: te.Linear(*sizes, bias=bias, params_dtype=dtype)
+        )
+        self.autocast, self.recipe = te.autocast, getattr(recipes, TE_RECIPES[recipe])()
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        with self.autocast(enabled=True, recipe=self.recipe):
+            return self.module(*inputs)
+
+
+def compiled(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
+    """With `fullgraph`, a graph break or the recompile limit is an error, never a slow result."""
+    return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
+
+
+def training_step(
+    settings: Settings, module: nn.Module, rival: Rival, pool: Pool, *constants: Tensor
+) -> Step:
+    """Forward and backward over pairs of an input and a gradient. Returns the input's gradient."""
+    module = converted(module, rival, emulate=settings.device.type == "cpu")
+    forward = compiled(module, settings.backend) if rival.compiled else module
+    parameters = tuple(module.parameters())
+    for x, _ in pool.sets:
+        x.requires_grad_()
+
+    def step(call: int) -> Tensor:
+        x, grad = pool[call]
+        return torch.autograd.grad(forward(x, *constants), (x, *parameters), grad)[0]
+
+    return step

@@ -1,0 +1,92 @@
+"""What one run measures: its device, sizes and effort."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from examples.llama import Config
+
+RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp", "delayed", "blockwise", "mxfp8")
+LLAMA_3_8B = Config(dim=4096, hidden_dim=14336, n_heads=32, n_kv_heads=8)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    block: Config
+    sequences: int
+    length: int
+    sweep_widths: tuple[int, ...]
+    ceiling_side: int  # Of the square copy and GEMM that give the floors.
+    rounds: int = 11
+    sample_seconds: float = 0.03
+    pool_bytes: int = 256 << 20  # Inputs rotate through at least this much, to outgrow the cache.
+    portable_side: int = 1024  # Of the any-machine targets' Linear.
+
+    @property
+    def tokens(self) -> int:
+        return self.sequences * self.length
+
+
+SIZES = {
+    "full": Sizes(
+        LLAMA_3_8B,
+        sequences=4,
+        length=4096,
+        sweep_widths=(256, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192),
+        ceiling_side=8192,
+    ),
+    "small": Sizes(
+        Config(dim=512, hidden_dim=1792, n_heads=4, n_kv_heads=1),
+        sequences=4,
+        length=256,
+        sweep_widths=(128, 256, 512, 1024),
+        ceiling_side=2048,
+    ),
+    "smoke": Sizes(
+        Config(dim=128, hidden_dim=256, n_heads=4, n_kv_heads=2),
+        sequences=2,
+        length=64,
+        sweep_widths=(128, 256),
+        ceiling_side=128,
+        rounds=2,
+        sample_seconds=0,
+        pool_bytes=0,
+        portable_side=32,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    size: str
+    recipes: tuple[str, ...] = RECIPES
+    quick: bool = False
+
+    @property
+    def sizes(self) -> Sizes:
+        return SIZES[self.size]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What people train in without FP8. Most CPUs have no fast bf16 GEMM."""
+        return torch.bfloat16 if self.device.type == "cuda" else torch.float32
+
+    @property
+    def backend(self) -> str:
+        """A smoke run only shows that the code works, so it skips code generation."""
+        return "aot_eager" if self.size == "smoke" else "inductor"
+
+    def on_cpu(self) -> "Settings":
+        return replace(self, device=torch.device("cpu"))
+
+    def linear_shapes(self) -> dict[str, tuple[int, int]]:
+        """In and out features of the block's projections, with those of one input joined."""
+        block = self.sizes.block
+        shapes = {
+            "qkv": (block.dim, block.dim + 2 * block.kv_heads * block.head_dim),
+            "out": (block.dim, block.dim),
+            "gate+up": (block.dim, 2 * block.hidden_dim),
+            "down": (block.hidden_dim, block.dim),
+        }
+        return {"down": shapes["down"]} if self.quick else shapes

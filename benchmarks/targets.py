@@ -1,0 +1,148 @@
+"""The project's speed and memory targets, judged on one run's measurements."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from benchmarks import kernels, layers, portable
+from benchmarks.measure import Measurement
+from benchmarks.rivals import COMMON_RECIPES, OURS, TORCHAO, Rival
+from benchmarks.settings import Settings
+
+GPU, ANY_MACHINE = "Targets for an H100", "Targets for any machine"
+
+
+@dataclass(frozen=True)
+class Target:
+    group: str
+    what: str
+    ratio: float  # NaN where a measurement is missing.
+    at_least: float | None = None
+    at_most: float | None = None
+
+    def verdict(self, settings: Settings) -> str:
+        if math.isnan(self.ratio):
+            return "not measured"
+        on_gpu = settings.device.type == "cuda" and settings.size == "full"
+        if settings.size == "smoke" or (self.group == GPU and not on_gpu):
+            return "not judged"
+        met = self.ratio <= self.at_most if self.at_least is None else self.ratio >= self.at_least
+        return "met" if met else "missed"
+
+
+class Results:
+    """A missing or failed measurement reads as NaN, so that no target is met without it."""
+
+    def __init__(self, measurements: list[Measurement]) -> None:
+        self.measurements = measurements
+
+    def rows(self, table: str) -> list[Measurement]:
+        return [row for row in self.measurements if row.table == table]
+
+    def values(self, table: str, rival: Rival | str) -> list[float]:
+        """One for each of the table's cases."""
+        name, rows = getattr(rival, "name", rival), self.rows(table)
+        found = {row.case: row.value for row in rows if row.rival == name}
+        return [found.get(case) or math.nan for case in dict.fromkeys(row.case for row in rows)]
+
+    def ratios(self, table: str, above: Rival | str, below: Rival | str) -> list[float]:
+        pairs = zip(self.values(table, above), self.values(table, below), strict=True)
+        return [a / b for a, b in pairs]
+
+    def ratio(self, table: str, above: Rival | str, below: Rival | str) -> float:
+        """Of the sums over the table's cases."""
+        return sum(self.values(table, above)) / (sum(self.values(table, below)) or math.nan)
+
+    def fastest(self, table: str, rivals: list[Rival]) -> Rival:
+        """The best of those that ran, or else the first."""
+        times = {rival: sum(self.values(table, rival)) for rival in rivals}
+        ran = [rival for rival in rivals if not math.isnan(times[rival])]
+        return min(ran, key=times.__getitem__, default=rivals[0])
+
+
+def worst(ratios: list[float]) -> float:
+    return math.nan if any(map(math.isnan, ratios)) else min(ratios, default=math.nan)
+
+
+def kernel_targets(results: Results) -> Iterator[Target]:
+    shares: dict[str, list[float]] = {}
+    for row in results.rows(kernels.QUANTIZE):
+        if row.rival != kernels.COPY:
+            share = row.floor / row.value if row.floor and row.value else math.nan
+            shares.setdefault(row.rival.removeprefix(f"{OURS} "), []).append(share)
+    for name, by_shape in shares.items():
+        what = f"quantize, {name}: share of copy bandwidth, worst shape"
+        yield Target(GPU, what, worst(by_shape), at_least=0.9)
+    if ratios := results.ratios(kernels.SCALED_MM, kernels.TORCH_GEMM, OURS):
+        what = "scaled_mm: speed over torch._scaled_mm, worst shape"
+        yield Target(GPU, what, worst(ratios), at_least=1.0)
+
+
+def linear_targets(results: Results, settings: Settings) -> Iterator[Target]:
+    bounds = [("tensorwise", Rival(), 1.55), ("delayed", Rival(), 1.65)]
+    bounds += [(name, Rival(TORCHAO, name, compiled=True), 1.05) for name in COMMON_RECIPES]
+    subject = "One Linear" if settings.quick else "The four Linears"
+    for recipe, rival, bound in bounds:
+        if recipe in settings.recipes:
+            ratio = results.ratio(layers.LINEARS, rival, Rival(OURS, recipe))
+            what = f"{subject}, eager {recipe}: speed over {rival.name}"
+            yield Target(GPU, what, ratio, at_least=bound)
+
+
+def block_targets(results: Results, settings: Settings) -> Iterator[Target]:
+    modes = [Rival(OURS, name, True, mode) for name in settings.recipes for mode in (False, True)]
+    peers = [Rival(TORCHAO, name, compiled=True) for name in settings.recipes]
+    best = results.fastest(layers.BLOCK, modes)
+    for rival, bound in ((Rival(compiled=True), 1.4), (results.fastest(layers.BLOCK, peers), 1.05)):
+        what = f"Block, {best.name}: speed over {rival.name}"
+        yield Target(GPU, what, results.ratio(layers.BLOCK, rival, best), at_least=bound)
+
+
+def any_machine_targets(results: Results) -> Iterator[Target]:
+    ours, tenfold = portable.DEFAULT, portable.DEFAULT.name + portable.TENFOLD
+    speed = results.ratio(portable.QUANTIZE, portable.COMPILED_PEER, ours)
+    yield Target(ANY_MACHINE, "Tensorwise quantize: speed over compiled torchao", speed, at_least=4)
+    for what, table, above, below, bound in (
+        ("Large Linear: time over nn.Linear's", portable.LINEAR, ours, Rival(), 1.15),
+        ("Tiny Linear: time over nn.Linear's", portable.OVERHEAD, ours, Rival(), 2),
+        (
+            "Llama with fuse=True: saved bytes over bf16's",
+            portable.SAVED,
+            portable.FUSED,
+            Rival(),
+            0.75,
+        ),
+        ("Ten times the tokens: time", portable.GROWTH_TIME, tenfold, ours, 11),
+        ("Ten times the tokens: peak memory", portable.GROWTH_MEMORY, tenfold, ours, 11),
+    ):
+        yield Target(ANY_MACHINE, what, results.ratio(table, above, below), at_most=bound)
+
+
+def targets(measurements: list[Measurement], settings: Settings) -> Iterator[Target]:
+    """Those of the sections that ran."""
+    results = Results(measurements)
+    yield from kernel_targets(results)
+    if results.rows(layers.LINEARS):
+        yield from linear_targets(results, settings)
+    if results.rows(layers.BLOCK):
+        yield from block_targets(results, settings)
+    if results.rows(portable.QUANTIZE):
+        yield from any_machine_targets(results)
+
+
+def speedups_by_width(measurements: list[Measurement], recipe: str) -> dict[int, float]:
+    results = Results(measurements)
+    widths = dict.fromkeys(int(row.case) for row in results.rows(layers.SWEEP))
+    return dict(
+        zip(widths, results.ratios(layers.SWEEP, Rival(), Rival(OURS, recipe)), strict=True)
+    )
+
+
+def break_even(speedups: dict[int, float]) -> int | None:
+    """The least width from which FP8 wins at every width measured."""
+    found = None
+    for width in sorted(speedups, reverse=True):
+        if not speedups[width] > 1:
+            break
+        found = width
+    return found
