@@ -82,9 +82,13 @@ def default_exclusion(module: nn.Module, name: str) -> str | None:
     """Why the layer is left alone when there is no filter."""
     if min(weight_shape(module)) < SMALLEST_DIMENSION:
         return f"a dimension is under {SMALLEST_DIMENSION}"
-    if _adapter_names() & set(name.split(".")):
+    if is_adapter(name):
         return "it is a PEFT adapter matrix"
     return None
+
+
+def is_adapter(name: str) -> bool:
+    return not _adapter_names().isdisjoint(name.split("."))
 
 
 def large_enough(module: nn.Module, name: str) -> bool:

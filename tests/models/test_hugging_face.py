@@ -71,11 +71,11 @@ def test_every_layer_shown_as_converted_runs_in_fp8(device, family):
 def test_saving_and_restoring(device, family, tmp_path):
     plain, inputs = build(family, device), batch(family, device)
     model = converted_copy(plain, "delayed")
-    assert_same(pickle.loads(pickle.dumps(model))(**inputs).logits, model(**inputs).logits)
     plain.save_pretrained(tmp_path / "plain")
     model.save_pretrained(tmp_path / "converted")
     for file in (tmp_path / "plain").iterdir():
         assert (tmp_path / "converted" / file.name).read_bytes() == file.read_bytes()
+    assert_same(pickle.loads(pickle.dumps(model))(**inputs).logits, model(**inputs).logits)
     torchfp8.convert_from_float8(model)
     assert list(map(type, model.modules())) == list(map(type, plain.modules()))
     assert_same(model(**inputs).logits, plain(**inputs).logits)

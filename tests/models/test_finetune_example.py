@@ -1,0 +1,61 @@
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+
+transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
+
+WORDS = [f"w{index}" for index in range(32)]
+
+
+@pytest.fixture
+def finetune(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    return importlib.import_module("finetune").main
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    """Names a tiny local model, and a text that counts in a circle."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "in")
+    config = transformers.GPT2Config(
+        vocab_size=32,
+        n_positions=32,
+        n_embd=32,
+        n_layer=1,
+        n_head=2,
+        bos_token_id=0,
+        eos_token_id=0,
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "in")
+    (tmp_path / "text").write_text(" ".join(WORDS * 20))
+    paths = [tmp_path / "in", "--text", tmp_path / "text", "--output", tmp_path / "out"]
+    return [*map(str, paths), "--length", "17", "--prompt", "w3 w4"]
+
+
+def test_the_reloaded_model_has_learned_the_text(finetune, arguments, device, capfd):
+    options = ["--steps", "40", "--learning-rate", "1e-2", "--device", device]
+    finetune([*arguments, *options, "--recipe", "unconverted", "rowwise"])
+    output = capfd.readouterr().out
+    runs = re.findall(r"(\w+) +(\d+)% .* perplexity ([\d.]+) before, ([\d.]+) after", output)
+    assert [run[:2] for run in runs] == [("unconverted", "0"), ("rowwise", "100")]
+    assert all(float(before) > 20 and float(after) < 2 for *_, before, after in runs)
+    assert "Reloaded without torchfp8: 'w3 w4 w5 w6 w7" in output
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--recipe", "rows"], "unknown recipe 'rows'"),
+        (["--length", "100"], "the text has 640 tokens"),
+        (["--steps", "0"], "0 is not positive"),
+    ],
+)
+def test_bad_options_are_refused(finetune, arguments, capfd, options, message):
+    with pytest.raises(SystemExit):
+        finetune([*arguments, *options])
+    assert message in capfd.readouterr().err
