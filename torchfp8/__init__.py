@@ -1,5 +1,7 @@
 """FP8 training for PyTorch."""
 
+import importlib as _importlib
+
 from torchfp8._autocast import autocast
 from torchfp8._convert import convert_from_float8, convert_to_float8
 from torchfp8._layers import large_enough
@@ -7,6 +9,7 @@ from torchfp8._linear import Float8Linear
 from torchfp8._matmul import scaled_mm
 from torchfp8._monitor import monitor
 from torchfp8._recipe import Recipe
+from torchfp8._reuse import reuse_weights
 from torchfp8._scaling import Scaling
 from torchfp8._summary import summary
 from torchfp8._scaling_state import load_scaling_state_dict, scaling_state_dict
@@ -24,7 +27,15 @@ __all__ = [
     "large_enough",
     "monitor",
     "quantize",
+    "reuse_weights",
     "scaled_mm",
     "scaling_state_dict",
     "summary",
 ]
+
+
+def __getattr__(name: str) -> object:
+    # These are slow to import or need an optional package, so they load on first use.
+    if name in ("compat", "distributed", "lightning", "testing"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
