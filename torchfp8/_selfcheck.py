@@ -9,9 +9,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from torchfp8._history import OPERANDS, AmaxState
 from torchfp8._linear import Float8Linear
 from torchfp8._matmul import scaled_mm
-from torchfp8._native import ops
+from torchfp8._native import _C, ops
 from torchfp8._recipe import PRESETS, Recipe, fp8_gemms
 from torchfp8._scaling import Scaling, transposed
 from torchfp8._tensor import quantize
@@ -25,6 +26,10 @@ OUT_FEATURES = 144
 GEMM_TOLERANCE = 1e-2
 # Rounding to e5m2 and e4m3 costs a product of normal samples about 0.06.
 FP8_TOLERANCE = 0.1
+# Devices sum in different orders and have their own exp, which can move a bf16 result by one step.
+PRODUCER_TOLERANCE = 1e-2
+SUM_TOLERANCE = 1e-5
+REPORTS = ("tensor", "lines")
 
 Results = Iterable[Tensor]
 
@@ -57,7 +62,11 @@ def against_cpu(device: torch.device) -> Iterator[Check]:
     yield check("scale", _scale)
     yield check("cast", _cast)
     yield check("quantize", _quantize)
+    yield check("quantize, by-products", _quantize_by_products, SUM_TOLERANCE)
     yield check("dequantize", _dequantize)
+    yield check("history", _history)
+    yield check("norm", _norm, PRODUCER_TOLERANCE)
+    yield check("swiglu", _swiglu, PRODUCER_TOLERANCE)
     for name, recipe in PRESETS.items():
         yield check(f"scaled_mm {name}", partial(_scaled_mm, recipe), GEMM_TOLERANCE)
     for name, recipe in PRESETS.items():
@@ -100,6 +109,7 @@ def _amax(device: torch.device) -> Results:
     for x, scaling in _operands(device):
         yield ops.amax(x, scaling.tile)
         yield ops.amax(x.t(), scaling.tile)
+    yield from map(ops._line_amax, _inputs(device))
 
 
 def _scale(device: torch.device) -> Results:
@@ -120,8 +130,46 @@ def _quantize(device: torch.device) -> Results:
         yield from (quantize(x, either).scale for either in (scaling, transposed(scaling)))
 
 
+def _quantize_by_products(device: torch.device) -> Results:
+    for x, scaling in _operands(device):
+        *_, block_amax, sums = ops.quantize(x, scaling.text, block_amax=True, column_sums=True)
+        yield from (block_amax.max(), sums.sum(0))
+
+
 def _dequantize(device: torch.device) -> Results:
     return (quantize(x, scaling).dequantize() for x, scaling in _operands(device))
+
+
+def _history(device: torch.device) -> Results:
+    state = AmaxState(length=4, device=device)
+    for index, x in enumerate(_inputs(device)):
+        step = ops._advance_history(state.history, state.seen, state.pending, index % 2 == 0, 1.0)
+        amaxes = (ops._amax_candidates(x[index + operand]) for operand in range(len(OPERANDS)))
+        ops._record_amax(state.pending, step, *amaxes)
+        yield from (step, state.settled_history())
+
+
+def _reported(amaxes: Tensor, report: str) -> Tensor:
+    """Each device splits a tensor among its candidates in its own way."""
+    return amaxes.max() if report == "tensor" else amaxes
+
+
+def _norm(device: torch.device) -> Results:
+    for x, centered, report in itertools.product(_inputs(device), (False, True), REPORTS):
+        x = x[:, : x.shape[1] - x.shape[1] % _C.NORM_WIDTH_MULTIPLE]
+        weight, bias = _sample(x, 2, x.shape[1])
+        y, statistics, amaxes = ops._norm_forward(x, weight, bias, 1e-5, centered, x.dtype, report)
+        yield from (y, _reported(amaxes, report))
+        yield from ops._norm_backward(x.flip(0), x, weight, statistics, centered, True, True)
+
+
+def _swiglu(device: torch.device) -> Results:
+    for gate, report in itertools.product(_inputs(device), REPORTS):
+        up, grad = _sample(gate, 2, *gate.shape)
+        y, of_y = ops._swiglu_forward(gate, up, report)
+        grad_gate, grad_up, of_gate, of_up = ops._swiglu_backward(grad, gate, up, report)
+        yield from (y, grad_gate, grad_up)
+        yield from (_reported(amaxes, report) for amaxes in (of_y, of_gate, of_up))
 
 
 def _scaled_mm(recipe: Recipe, device: torch.device) -> Results:

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchfp8 import _selfcheck
 from torchfp8.__main__ import main
@@ -18,12 +19,24 @@ def test_the_report_describes_the_device_and_passes(device, capsys):
         assert f"linear {name} " in report
 
 
-def test_the_comparison_covers_every_public_operator(device):
-    checks = list(_selfcheck.against_cpu(torch.device(device)))
-    operators = {"amax", "scale", "cast", "quantize", "scaled_mm", "linear"}
-    assert operators <= {check.name.split()[0] for check in checks}
-    results = {check.name: check.run() for check in checks}
-    assert all(passed for passed, _ in results.values()), results
+def test_the_comparison_runs_every_operator_that_has_a_kernel(device):
+    called = set()
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            called.add(func.name())
+            return func(*args, **(kwargs or {}))
+
+    for check in _selfcheck.against_cpu(torch.device(device)):
+        if not check.name.startswith("linear"):  # A layer would hide an operator's own fault.
+            with Recorder():
+                list(check.actual())
+        passed, finding = check.run()
+        assert passed, (check.name, finding)
+    with_kernels = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
+    ours = {name for name in with_kernels if name.startswith("torchfp8::")}
+    assert "torchfp8::quantize" in ours
+    assert ours <= called
 
 
 def broken():
