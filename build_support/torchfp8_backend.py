@@ -35,9 +35,12 @@ def _torch_of(python: str, environment: dict[str, str]) -> Path | None:
 
 
 def _target_interpreters() -> Iterator[str]:
-    # pip builds with the target's own interpreter. uv and `build` make a new one, so that only
-    # the active environment is left to go by.
-    yield sys.executable
+    yield sys.executable  # By default, pip builds with the target's own.
+    # Other front ends build in a new virtual environment. Those written in Python are our parent.
+    parent = Path("/proc", str(os.getppid()))
+    program = Path(os.fsdecode((parent / "cmdline").read_bytes().partition(b"\0")[0]))
+    if program.name.startswith("python") and len(program.parts) > 1:
+        yield str(parent / "cwd" / program)
     active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
     if active and Path(active, "bin/python").exists():
         yield str(Path(active, "bin/python"))

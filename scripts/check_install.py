@@ -1,7 +1,7 @@
 """Installs HEAD by each route, in a new environment outside the checkout, and trains a layer.
 
-The environments share the packages of the interpreter that runs this, torch among them. With
-ccache, only the first route compiles the operators.
+Each torch is installed once, and a route's environment starts as hard links to it. With ccache,
+the operators are compiled once for each torch.
 """
 
 import argparse
@@ -11,13 +11,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
+TORCHES = {"oldest": "torch==2.11.*", "newest": "torch"}
 BUILD_TOOLS = ("setuptools>=77", "cmake>=3.25", "ninja", "pybind11>=2.13")
-PRINT_SITE = "import sysconfig; print(sysconfig.get_path('purelib'))"
-PRINT_TORCH = "import importlib.util as u; print(s.origin if (s := u.find_spec('torch')) else '')"
+SITE = Path("lib", f"python{sys.version_info.major}.{sys.version_info.minor}", "site-packages")
 TRAIN = """
 import torch, torchfp8
 from torchfp8._native import _C
@@ -46,36 +47,30 @@ class RouteError(Exception):
     pass
 
 
-def site_packages(python: str | Path) -> str:
-    return subprocess.check_output([python, "-c", PRINT_SITE], text=True).strip()
-
-
 class Environment:
-    """A virtual environment, and a clone of the checkout to install from."""
+    """A virtual environment that is not activated, and a clone of `commit` to install from."""
 
-    def __init__(self, work: Path) -> None:
-        self.work, self.source, self.prefix = work, work / "source", work / "venv"
+    def __init__(self, work: Path, commit: str) -> None:
+        self.torches, self.root = work / "torches", work / "route"
+        self.source, self.prefix = self.root / "source", self.root / "venv"
         self.python = self.prefix / "bin/python"
         self.variables = {
             **os.environ,
-            "VIRTUAL_ENV": str(self.prefix),
             # pip builds in temporary folders. These three let ccache see them as one.
-            "TMPDIR": str(work),
-            "CCACHE_BASEDIR": str(work),
+            "TMPDIR": str(self.root),
+            "CCACHE_BASEDIR": str(self.root),
             "CCACHE_NOHASHDIR": "1",
         }
-        self.variables.pop("PYTHONPATH", None)
-        self.run("git", "clone", "--quiet", CHECKOUT, self.source)
+        for name in ("PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX", "TORCHFP8_PYTHON"):
+            self.variables.pop(name, None)
+        self.run("git", "clone", "--quiet", "--no-checkout", CHECKOUT, self.source)
+        self.run("git", "checkout", "--quiet", "-B", "tested", commit, cwd=self.source)
         self.run(sys.executable, "-m", "venv", "--without-pip", self.prefix)
-        self.share_packages_of(sys.executable)
-
-    def share_packages_of(self, python: str) -> None:
-        Path(site_packages(self.python), "shared.pth").write_text(site_packages(python))
 
     def run(self, *command: str | Path, cwd: Path | None = None, fails: bool = False) -> str:
         result = subprocess.run(
             command,
-            cwd=cwd or self.work,
+            cwd=cwd or self.root,
             env=self.variables,
             text=True,
             stdout=subprocess.PIPE,
@@ -85,25 +80,38 @@ class Environment:
             raise RouteError(f"{command} exited with {result.returncode}:\n{result.stdout}")
         return result.stdout.strip()
 
-    def add_tools(self, *requirements: str) -> None:
-        self.run(self.python, "-m", "pip", "install", "--ignore-installed", *requirements)
+    def pip_install(self, *arguments: str | Path) -> None:
+        self.run(self.python, "-m", "pip", "install", "--no-compile", *arguments, cwd=self.source)
 
-    def install(self, what: str | Path, isolated: bool = True) -> None:
-        torch = self.run(self.python, "-c", PRINT_TORCH)
-        options = [] if isolated else ["--no-build-isolation"]
-        self.run(self.python, "-m", "pip", "install", *options, what, cwd=self.source)
-        if torch and torch != self.run(self.python, "-c", PRINT_TORCH):
-            raise RouteError(f"the install replaced {torch}")
+    def start_with(self, torch: str) -> None:
+        """Makes this an environment with the newest pip, that torch, and nothing else."""
+        kept, site = self.torches / torch, self.prefix / SITE
+        if kept.exists():
+            self.run("cp", "--archive", "--link", f"{kept}/.", site)
+            return
+        self.run(self.python, "-m", "ensurepip")
+        self.pip_install("--upgrade", "pip", TORCHES[torch])
+        self.run(self.python, "-c", "import torch")  # Its bytecode is worth keeping too.
+        self.run("cp", "--archive", "--link", site, self.root / torch)
+        self.torches.mkdir(exist_ok=True)
+        (self.root / torch).rename(kept)
+
+    def install(self, *arguments: str | Path, installer: str = "pip") -> None:
+        record = self.prefix / SITE / "torch/version.py"
+        before = record.stat().st_ino
+        self.run(self.python, "-m", *installer.split(), "install", *arguments, cwd=self.source)
+        if record.stat().st_ino != before:
+            raise RouteError("the install replaced the user's torch")
 
     def package(self, kind: str, isolated: bool) -> Path:
-        self.add_tools("build")
+        self.pip_install("build")
         options = [] if isolated else ["--no-isolation"]
         self.run(self.python, "-m", "build", f"--{kind}", *options, self.source)
         (archive,) = (self.source / "dist").iterdir()
         return archive
 
     def train(self, cwd: Path | None = None) -> str:
-        return self.run(self.python, "-c", TRAIN, cwd=cwd)
+        return self.run(self.python, "-c", TRAIN, cwd=cwd).splitlines()[-1]
 
 
 def expect(text: str, output: str) -> None:
@@ -111,74 +119,101 @@ def expect(text: str, output: str) -> None:
         raise RouteError(f"expected {text!r} in:\n{output}")
 
 
-def standard(env: Environment, kind: str, isolated: bool) -> str:
+def standard(env: Environment, kind: str, isolated: bool, torch: str = "oldest") -> str:
+    env.start_with(torch)
     if not isolated:
-        env.add_tools(*BUILD_TOOLS)
+        env.pip_install(*BUILD_TOOLS)
     sources = {"folder": ".", "git": f"git+{env.source.as_uri()}"}
-    env.install(sources.get(kind) or env.package(kind, isolated), isolated)
+    options = [] if isolated else ["--no-build-isolation"]
+    env.install(*options, sources.get(kind) or env.package(kind, isolated))
+    for name in ("py.typed", "_C.pyi", "cmake/torchfp8Config.cmake"):
+        if not (env.prefix / SITE / "torchfp8" / name).exists():
+            raise RouteError(f"the package lacks {name}")
     # Straight after `pip install .`, a user is still in the checkout, which shadows the package.
     return env.train(cwd=env.source if kind == "folder" and isolated else None)
 
 
 def editable(env: Environment) -> str:
-    env.install(f"--editable={env.source}")
+    env.start_with("oldest")
+    env.install("--editable", ".")
+    return env.train()
+
+
+def with_uv(env: Environment) -> str:
+    env.start_with("oldest")
+    env.pip_install("uv")
+    env.variables["VIRTUAL_ENV"] = str(env.prefix)
+    env.install("--no-cache", ".", installer="uv pip")
     return env.train()
 
 
 def without_nvcc(env: Environment) -> str:
+    env.start_with("oldest")
     path = [folder for folder in os.get_exec_path() if not shutil.which("nvcc", path=folder)]
-    nowhere = str(env.work)
+    nowhere = str(env.root)
     env.variables.update(PATH=os.pathsep.join(path), CUDA_HOME=nowhere, CUDA_PATH=nowhere)
     env.install(".")
-    expect("CPU-only build, because", env.run(env.python, "-m", "torchfp8"))
+    expect("CPU-only build, because nvcc", env.run(env.python, "-m", "torchfp8"))
     return env.train()
 
 
-def without_torch(env: Environment) -> str:
-    Path(site_packages(env.python), "shared.pth").unlink()
-    env.run(env.python, "-m", "ensurepip")
+def upgrade(env: Environment) -> str:
+    env.start_with("oldest")
     env.install(".")
-    return env.train()
-
-
-def upgrade(env: Environment, other_python: str) -> str:
-    env.install(".")
-    env.share_packages_of(other_python)
+    env.pip_install("--upgrade", "torch")
     message = env.run(env.python, "-c", "import torchfp8", fails=True)
     expect("torchfp8 was built for torch", message)
     env.run("sh", "-c", message.splitlines()[-1])
     return env.train()
 
 
-def main() -> int:
-    routes: dict[str, Callable[[Environment], str]] = {
+def without_torch(env: Environment) -> str:
+    env.run(env.python, "-m", "ensurepip")
+    env.pip_install(".")
+    return env.train()
+
+
+ROUTES: dict[str, Callable[[Environment], str]] = {
+    **{
         kind + suffix: partial(standard, kind=kind, isolated=not suffix)
         for kind in ("folder", "git", "sdist", "wheel")
         for suffix in ("", "-no-isolation")
-    }
-    routes |= {"editable": editable, "no-nvcc": without_nvcc, "no-torch": without_torch}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("routes", nargs="*", help=f"by default all: {', '.join(routes)}, upgrade")
-    parser.add_argument(
-        "--upgrade-to",
-        metavar="PYTHON",
-        help="an interpreter of the same Python with another torch, for the upgrade route",
-    )
-    arguments = parser.parse_args()
-    if arguments.upgrade_to:
-        routes["upgrade"] = partial(upgrade, other_python=arguments.upgrade_to)
-    if unknown := set(arguments.routes) - set(routes):
-        parser.error(f"no route {sorted(unknown)}. Use {list(routes)}; upgrade needs --upgrade-to.")
+    },
+    "editable": editable,
+    "uv": with_uv,
+    "no-nvcc": without_nvcc,
+    "newest-torch": partial(standard, kind="folder", isolated=True, torch="newest"),
+    "upgrade": upgrade,
+    "no-torch": without_torch,
+}
 
-    failed = False
-    for name in arguments.routes or routes:
-        with tempfile.TemporaryDirectory(prefix="torchfp8-install-") as work:
-            try:
-                outcome = "ok      " + routes[name](Environment(Path(work))).splitlines()[-1]
-            except RouteError as error:
-                failed, outcome = True, f"FAILED  {error}"
-        print(f"{name:20} {outcome}", flush=True)
-    return int(failed)
+
+def passes(name: str, work: Path, commit: str) -> bool:
+    (work / "route").mkdir(parents=True)
+    try:
+        passed, finding = True, ROUTES[name](Environment(work, commit))
+    except RouteError as error:
+        passed, finding = False, str(error)
+    finally:
+        shutil.rmtree(work / "route")
+    print(f"{name:21}{'ok' if passed else 'FAILED':8}{finding}", flush=True)
+    return passed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("routes", nargs="*", help=f"by default all: {', '.join(ROUTES)}")
+    parser.add_argument("--keep", metavar="FOLDER", help="keep the torches here for the next run")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.routes) - set(ROUTES):
+        parser.error(f"no route {sorted(unknown)}. Use {list(ROUTES)}.")
+
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=CHECKOUT, text=True).strip()
+    with nullcontext(arguments.keep) if arguments.keep else tempfile.TemporaryDirectory() as work:
+        results = [
+            passes(name, Path(work).resolve(), commit) for name in arguments.routes or ROUTES
+        ]
+    return int(not all(results))
 
 
 if __name__ == "__main__":
