@@ -161,7 +161,8 @@ def test_cmake_explains_what_it_will_not_build(
         (tmp_path / "bin/nvcc").chmod(0o755)
     (tmp_path / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.25)\nproject(probe NONE)\n"
-        "set(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH OFF)\nset(CMAKE_FIND_USE_CMAKE_SYSTEM_PATH OFF)\n"
+        "set(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH OFF)\n"
+        "set(CMAKE_FIND_USE_CMAKE_SYSTEM_PATH OFF)\n"
         f'include("{ROOT}/cmake/Torch.cmake")\ninclude("{ROOT}/cmake/Cuda.cmake")\n'
     )
     root = fake_torch(tmp_path / "site", torch, torch_cuda)

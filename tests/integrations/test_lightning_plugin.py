@@ -146,7 +146,7 @@ def test_inputs_and_outputs_are_cast_where_they_are_floats(make):
 def test_histories_need_a_model_to_load_into(make):
     plugin = make()
     model = plugin.convert_module(network())
-    with pytest.raises(ValueError, match="1 model.*0 are set up"):
+    with pytest.raises(ValueError, match=r"1 model.*0 are set up"):
         make().load_state_dict(plugin.state_dict())
     assert isinstance(model[0], Float8Linear)
 
