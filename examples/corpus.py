@@ -30,6 +30,8 @@ def read_text(path: Path | None = None) -> str:
         raise CorpusError(
             f"{path} is not UTF-8 ({error.reason} at byte {error.start}). Save it as UTF-8."
         ) from error
+    if "\0" in text:  # Binary data and UTF-16 can be valid UTF-8.
+        raise CorpusError(f"{path} holds NUL bytes, as UTF-16 does. Save it as UTF-8.")
     return text
 
 

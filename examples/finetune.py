@@ -8,12 +8,11 @@ from pathlib import Path
 
 import torch
 from corpus import VALIDATION_SHARE, CorpusError, read_text
+from options import UNCONVERTED, positive
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import torchfp8
-
-UNCONVERTED = "unconverted"
 
 # Runs in a process of its own, where importing torchfp8 fails.
 RELOAD = """
@@ -26,12 +25,6 @@ prompt = tokenizer(sys.argv[2], return_tensors="pt")
 tokens = model.generate(**prompt, max_new_tokens=12, pad_token_id=tokenizer.eos_token_id)
 print("Reloaded without torchfp8:", repr(tokenizer.decode(tokens[0])))
 """
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not positive")
-    return int(text)
 
 
 def recipe_name(text: str) -> str:
@@ -53,7 +46,7 @@ def argument_parser() -> argparse.ArgumentParser:
         help=f"presets or '{UNCONVERTED}'; each starts afresh, and the last is saved",
     )
     add("--text", type=Path, help="a UTF-8 file; by default, Python's language reference")
-    add("--output", type=Path, default=Path("finetuned"), help="the folder to save in")
+    add("--output", type=Path, default=Path("out/finetuned"), help="default: %(default)s")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--steps", type=positive, default=4)
     add("--batch", type=positive, default=2, help="sequences in a step")

@@ -11,12 +11,12 @@ import torch
 from corpus import VOCAB_SIZE, Corpus, CorpusError, read_text
 from llama import Config, Llama, next_token_loss
 from matplotlib.figure import Figure
+from options import UNCONVERTED, positive
 from saved_bytes import saved_bytes
 from tqdm import tqdm
 
 import torchfp8
 
-UNCONVERTED = "unconverted"
 PRESETS = ("tensorwise", "rowwise", "rowwise_with_gw_hp", "delayed", "blockwise", "mxfp8")
 UNTIMED_STEPS = 3
 STEPS_PER_POINT = 10  # Reading a loss makes the host wait for the GPU, so it is done rarely.
@@ -173,12 +173,6 @@ def plot_curves(runs: dict[str, list[Run]], path: Path) -> None:
     losses.legend()
     gaps.set(xlabel="step", ylabel="change, %")
     figure.savefig(path, dpi=120)
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)
 
 
 def argument_parser() -> argparse.ArgumentParser:

@@ -52,7 +52,7 @@ def test_the_reloaded_model_has_learned_the_text(finetune, arguments, device, ca
     [
         (["--recipe", "rows"], "unknown recipe 'rows'"),
         (["--length", "100"], "the text has 640 tokens"),
-        (["--steps", "0"], "0 is not positive"),
+        (["--steps", "0"], "'0' is not a whole number"),
     ],
 )
 def test_bad_options_are_refused(finetune, arguments, capfd, options, message):
