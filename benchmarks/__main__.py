@@ -11,7 +11,6 @@ import torch
 
 from benchmarks import kernels, layers, portable, report, traffic
 from benchmarks.measure import Measurement, guarded
-from benchmarks.plot import plot
 from benchmarks.rivals import PACKAGES
 from benchmarks.settings import RECIPES, SIZES, Settings
 
@@ -26,7 +25,7 @@ SECTIONS = {
     "any-machine": portable.any_machine,
 }
 QUICK_SECTIONS = ("quantize", "linears")
-SECTIONS_WITH_FLOORS = {"scaled-mm", "linears", "block", "sweep"}
+SECTIONS_WITHOUT_CEILINGS = {"quantize", "traffic"}
 PEERS = (*PACKAGES, kernels.TORCH_GEMM)
 COMPILED_VERSIONS = 64  # All the rivals of one case can pass through one function of torch's.
 
@@ -36,7 +35,7 @@ def parse(argv: list[str] | None) -> tuple[Settings, list[str], Path]:
     add = parser.add_argument
     add("--section", nargs="+", choices=SECTIONS, help="default: all")
     add("--recipe", nargs="+", choices=RECIPES, default=RECIPES, help="default: all")
-    add("--quick", action="store_true", help="only the quantize kernels and one Linear")
+    add("--quick", action="store_true", help="the quantize kernels and one Linear; no plot")
     add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--size", choices=SIZES, help="default: full on a GPU, small on CPU")
     add(
@@ -74,7 +73,9 @@ def main(argv: list[str] | None = None) -> int:
         blocks.extend(more)
         (out / "results.md").write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
 
-    ceilings = kernels.measure_ceilings(settings) if SECTIONS_WITH_FLOORS & set(sections) else None
+    ceilings = (
+        kernels.measure_ceilings(settings) if set(sections) - SECTIONS_WITHOUT_CEILINGS else None
+    )
     publish(*report.preamble(settings, ceilings))
     measurements: list[Measurement] = []
     for name in sections:
@@ -86,9 +87,11 @@ def main(argv: list[str] | None = None) -> int:
         publish(*report.measurement_tables(rows))
         (out / "results.json").write_text(report.as_json(measurements, settings, ceilings))
     publish(*report.conclusions(measurements, settings))
-    if measurements:
+    if measurements and not settings.quick:
+        from benchmarks.plot import plot  # Here, so that a quick run needs no matplotlib.
+
         plot(measurements, settings, out / "results.png")
-    print(f"Wrote results.md, results.json and results.png in {out}", file=sys.stderr)
+    print(f"Wrote the results in {out}", file=sys.stderr)
     return int(any(row.error and not row.rival.startswith(PEERS) for row in measurements))
 
 

@@ -6,6 +6,7 @@ from benchmarks.settings import Settings
 from torchfp8 import Recipe, Scaling
 
 Orientations = tuple[Scaling | None, Scaling | None]  # How a tensor and its transpose are cast.
+LinearShape = tuple[int, int, int]  # Tokens, in features and out features.
 
 
 def operand_scalings(recipe: Recipe) -> dict[str, Orientations]:
@@ -33,13 +34,13 @@ class Ceilings:
     def linear(
         self,
         settings: Settings,
-        features: tuple[int, int],
+        shape: LinearShape,
         recipe_name: str | None,
         *,
         amax_supplied: bool = False,
     ) -> float:
         """Three GEMMs, and the casts of their three operands."""
-        tokens, (inputs, outputs) = settings.sizes.tokens, features
+        tokens, inputs, outputs = shape
         flops = 2 * tokens * inputs * outputs
         if recipe_name is None:
             return 3 * flops / self.flops_per_second
@@ -63,6 +64,6 @@ class Ceilings:
         # Two products in forward and four in backward, each over half of the score matrix.
         attention = 6 * sizes.tokens * sizes.length * sizes.block.dim
         return attention / self.flops_per_second + sum(
-            self.linear(settings, features, recipe_name, amax_supplied=True)
+            self.linear(settings, (sizes.tokens, *features), recipe_name, amax_supplied=True)
             for features in settings.linear_shapes().values()
         )

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from benchmarks.floors import Ceilings
+from benchmarks.floors import Ceilings, LinearShape
 from benchmarks.measure import Measurement, Pool, Race, Step, peak_memory
 from benchmarks.rivals import OURS, Rival, lineup, training_step
 from benchmarks.settings import Settings
@@ -30,8 +30,9 @@ def step_builders(
 
 
 def linear_builders(
-    settings: Settings, rivals: Iterable[Rival], tokens: int, inputs: int, outputs: int
+    settings: Settings, rivals: Iterable[Rival], shape: LinearShape
 ) -> dict[str, Callable[[], Step]]:
+    tokens, inputs, outputs = shape
     layer = nn.Linear(inputs, outputs, bias=False, device=settings.device, dtype=settings.dtype)
     return step_builders(
         settings, layer, rivals, Pool(settings, (tokens, inputs), (tokens, outputs))
@@ -39,35 +40,32 @@ def linear_builders(
 
 
 def race_linear(
-    settings: Settings,
-    ceilings: Ceilings,
-    table: str,
-    case: str,
-    rivals: list[Rival],
-    features: tuple[int, int],
+    race: Race, ceilings: Ceilings, table: str, case: str, rivals: list[Rival], shape: LinearShape
 ) -> Iterator[Measurement]:
-    builders = linear_builders(settings, rivals, settings.sizes.tokens, *features)
-    results = Race(settings, checked=True).run(table, case, builders)
+    results = race.run(table, case, linear_builders(race.settings, rivals, shape))
     for rival, result in zip(rivals, results, strict=True):
-        result.floor = ceilings.linear(settings, features, rival.recipe)
+        result.floor = ceilings.linear(race.settings, shape, rival.recipe)
         yield result
 
 
 def linears(settings: Settings, ceilings: Ceilings) -> Iterator[Measurement]:
+    rivals = list(lineup(settings))
     for name, features in settings.linear_shapes().items():
-        case = f"{name} {settings.sizes.tokens}x{features[0]} to {features[1]}"
-        yield from race_linear(settings, ceilings, LINEARS, case, list(lineup(settings)), features)
+        shape = (settings.sizes.tokens, *features)
+        case = "{} {}x{} to {}".format(name, *shape)
+        yield from race_linear(Race(settings, checked=True), ceilings, LINEARS, case, rivals, shape)
 
 
 def sweep(settings: Settings, ceilings: Ceilings) -> Iterator[Measurement]:
     rivals = [Rival(), *(Rival(OURS, recipe) for recipe in settings.recipes)]
     for width in settings.sizes.sweep_widths:
-        yield from race_linear(settings, ceilings, SWEEP, str(width), rivals, (width, width))
+        race, shape = Race(settings, checked=True), (settings.sizes.tokens, width, width)
+        yield from race_linear(race, ceilings, SWEEP, str(width), rivals, shape)
 
 
-def host(settings: Settings, _: Ceilings) -> Iterator[Measurement]:
-    builders = linear_builders(settings, lineup(settings), HOST_SIDE, HOST_SIDE, HOST_SIDE)
-    yield from Race(settings, host=True).run(HOST, f"{HOST_SIDE} cubed", builders)
+def host(settings: Settings, ceilings: Ceilings) -> Iterator[Measurement]:
+    race, case = Race(settings, host=True), f"{HOST_SIDE} cubed"
+    yield from race_linear(race, ceilings, HOST, case, list(lineup(settings)), (HOST_SIDE,) * 3)
 
 
 def block(settings: Settings, ceilings: Ceilings) -> Iterator[Measurement]:

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 
 import torchfp8
-from benchmarks.floors import Ceilings
-from benchmarks.kernels import COPY, copy_step
-from benchmarks.layers import linear_builders
+from benchmarks.floors import Ceilings, cast_bytes
+from benchmarks.kernels import COPY, COPY_BYTES, copy_step, measure_ceilings
+from benchmarks.layers import linear_builders, race_linear
 from benchmarks.measure import Measurement, Pool, Race, Step, guarded, peak_memory
 from benchmarks.rivals import OURS, TORCHAO, Rival, compiled, converted, is_installed
 from benchmarks.settings import Settings
@@ -50,22 +50,32 @@ def quantize(settings: Settings) -> list[Measurement]:
     builders = {COPY: partial(copy_step, pool)}
     for rival in with_peer(DEFAULT, PEER, COMPILED_PEER):
         builders[rival.name] = partial(quantize_step, settings, rival, pool)
-    return Race(settings).run(QUANTIZE, f"{side}x{side}", builders)
+    copy, *casts = Race(settings).run(QUANTIZE, f"{side}x{side}", builders)
+    moved = cast_bytes((torchfp8.Scaling(), None), torch.bfloat16.itemsize, amax_supplied=False)
+    for cast in casts:
+        cast.floor = copy.value and copy.value * moved / COPY_BYTES
+    return [copy, *casts]
 
 
-def cube(settings: Settings, table: str, side: int) -> list[Measurement]:
+def cube(settings: Settings, ceilings: Ceilings, table: str, side: int) -> Iterator[Measurement]:
     ours = (Rival(OURS, recipe) for recipe in dict.fromkeys((DEFAULT.recipe, *settings.recipes)))
-    builders = linear_builders(settings, with_peer(Rival(), *ours, PEER), side, side, side)
-    return Race(settings, checked=True).run(table, f"{side} cubed", builders)
+    race, rivals = Race(settings, checked=True), with_peer(Rival(), *ours, PEER)
+    return race_linear(race, ceilings, table, f"{side} cubed", rivals, (side,) * 3)
 
 
-def growth(settings: Settings) -> Iterator[Measurement]:
+def growth(settings: Settings, ceilings: Ceilings) -> Iterator[Measurement]:
     side, rivals = settings.sizes.portable_side, (Rival(), DEFAULT)
-    builders = linear_builders(settings, rivals, side, side, side)
-    for name, build in linear_builders(settings, rivals, 10 * side, side, side).items():
-        builders[name + TENFOLD] = build
+    builders, floors = {}, {}
+    for suffix, shape in (("", (side, side, side)), (TENFOLD, (10 * side, side, side))):
+        for rival, build in zip(
+            rivals, linear_builders(settings, rivals, shape).values(), strict=True
+        ):
+            builders[rival.name + suffix] = build
+            floors[rival.name + suffix] = ceilings.linear(settings, shape, rival.recipe)
     race, case = Race(settings), f"{side} cubed"
-    yield from race.run(GROWTH_TIME, case, builders)
+    for result in race.run(GROWTH_TIME, case, builders):
+        result.floor = floors[result.rival]
+        yield result
     yield from peak_memory(GROWTH_MEMORY, case, race)
 
 
@@ -97,10 +107,12 @@ def saved(settings: Settings) -> Iterator[Measurement]:
         yield result
 
 
-def any_machine(settings: Settings, _: Ceilings | None) -> Iterator[Measurement]:
-    settings = settings.on_cpu()
+def any_machine(settings: Settings, ceilings: Ceilings) -> Iterator[Measurement]:
+    if settings.device.type != "cpu":
+        settings = settings.on_cpu()
+        ceilings = measure_ceilings(settings)
     yield from quantize(settings)
-    yield from cube(settings, LINEAR, settings.sizes.portable_side)
-    yield from cube(settings, OVERHEAD, 16)
+    yield from cube(settings, ceilings, LINEAR, settings.sizes.portable_side)
+    yield from cube(settings, ceilings, OVERHEAD, 16)
     yield from saved(settings)
-    yield from growth(settings)
+    yield from growth(settings, ceilings)

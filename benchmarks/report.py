@@ -90,13 +90,14 @@ def conclusions(measurements: list[Measurement], settings: Settings) -> Iterator
                 f"≥ {target.at_least}" if target.at_most is None else f"≤ {target.at_most}",
                 f"{target.ratio:.3f}" if is_known(target.ratio) else "-",
                 target.verdict(settings),
+                f"{target.eager_torchao:.3f}" if is_known(target.eager_torchao) else "",
             )
             for target in targets(measurements, settings)
             if target.group == group
         ]
         if rows:
             yield f"### {group}"
-            yield markdown_table(("Ratio", "Target", "Measured", "Verdict"), rows)
+            yield markdown_table(("Ratio", "Target", "Measured", "Verdict", "Eager torchao"), rows)
 
 
 def environment(settings: Settings) -> dict[str, str]:

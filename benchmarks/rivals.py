@@ -41,18 +41,19 @@ def is_installed(library: str) -> bool:
     return importlib.util.find_spec(PACKAGES[library]) is not None
 
 
-def supports(library: str, recipe: str, device: torch.device) -> bool:
-    """Whether a peer is installed, and has kernels for `recipe` on `device`."""
+def takes_part(library: str, recipe: str, settings: Settings) -> bool:
+    """Whether a peer is installed, and has kernels for `recipe` on the device."""
     if not is_installed(library):
         return False
     if library == TORCHAO and recipe in COMMON_RECIPES:
         return True
-    if device.type != "cuda" or recipe not in TE_RECIPES:
+    if settings.device.type != "cuda" or recipe not in TE_RECIPES:
         return False
-    if library == TORCHAO and recipe == "delayed":
+    # torchao's block recipes are prototypes, whose autotuning is too slow for a quick run.
+    if library == TORCHAO and (recipe == "delayed" or settings.quick):
         return False
     needed = {"blockwise": (9, 0), "mxfp8": (10, 0)}.get(recipe, (8, 9))
-    return torch.cuda.get_device_capability(device) >= needed
+    return torch.cuda.get_device_capability(settings.device) >= needed
 
 
 def lineup(settings: Settings, *, fuse: bool = False) -> Iterator[Rival]:
@@ -62,14 +63,11 @@ def lineup(settings: Settings, *, fuse: bool = False) -> Iterator[Rival]:
         eager.append(Rival(OURS, recipe))
         if fuse:
             eager.append(Rival(OURS, recipe, fuse=True))
-        eager += [
-            Rival(peer, recipe) for peer in PACKAGES if supports(peer, recipe, settings.device)
-        ]
+        eager += [Rival(peer, recipe) for peer in PACKAGES if takes_part(peer, recipe, settings)]
     for rival in eager:
         yield rival
         # Compiling is slow, so a quick run compiles only whom the targets name.
-        named = rival.library == TORCHAO and rival.recipe in COMMON_RECIPES
-        if named or (not settings.quick and rival.library != TE):
+        if rival.library == TORCHAO or (not settings.quick and rival.library != TE):
             yield replace(rival, compiled=True)
 
 
@@ -139,6 +137,8 @@ def training_step(
     settings: Settings, module: nn.Module, rival: Rival, pool: Pool, *constants: Tensor
 ) -> Step:
     """Forward and backward over pairs of an input and a gradient. Returns the input's gradient."""
+    if rival.compiled:
+        settings.check_time_to_compile()
     module = converted(module, rival, emulate=settings.device.type == "cpu")
     forward = compiled(module, settings.backend) if rival.compiled else module
     parameters = tuple(module.parameters())

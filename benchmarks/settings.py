@@ -1,6 +1,7 @@
 """What one run measures: its device, sizes and effort."""
 
-from dataclasses import dataclass, replace
+import time
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -8,6 +9,7 @@ from examples.llama import Config
 
 RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp", "delayed", "blockwise", "mxfp8")
 LLAMA_3_8B = Config(dim=4096, hidden_dim=14336, n_heads=32, n_kv_heads=8)
+QUICK_SECONDS = 90  # After this long, a quick run starts no further compilation.
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Settings:
     size: str
     recipes: tuple[str, ...] = RECIPES
     quick: bool = False
+    began: float = field(default_factory=time.monotonic)
 
     @property
     def sizes(self) -> Sizes:
@@ -77,8 +80,13 @@ class Settings:
         """A smoke run only shows that the code works, so it skips code generation."""
         return "aot_eager" if self.size == "smoke" else "inductor"
 
+    def check_time_to_compile(self) -> None:
+        if self.quick and time.monotonic() - self.began > QUICK_SECONDS:
+            raise TimeoutError(f"--quick compiles nothing after {QUICK_SECONDS} s. Leave it out.")
+
     def on_cpu(self) -> "Settings":
-        return replace(self, device=torch.device("cpu"))
+        size = "small" if self.size == "full" else self.size
+        return replace(self, device=torch.device("cpu"), size=size)
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         """In and out features of the block's projections, with those of one input joined."""

@@ -19,6 +19,7 @@ class Target:
     ratio: float  # NaN where a measurement is missing.
     at_least: float | None = None
     at_most: float | None = None
+    eager_torchao: float | None = None  # The same ratio, with torchao in our place.
 
     def verdict(self, settings: Settings) -> str:
         if math.isnan(self.ratio):
@@ -99,23 +100,22 @@ def block_targets(results: Results, settings: Settings) -> Iterator[Target]:
 
 
 def any_machine_targets(results: Results) -> Iterator[Target]:
-    ours, tenfold = portable.DEFAULT, portable.DEFAULT.name + portable.TENFOLD
-    speed = results.ratio(portable.QUANTIZE, portable.COMPILED_PEER, ours)
-    yield Target(ANY_MACHINE, "Tensorwise quantize: speed over compiled torchao", speed, at_least=4)
-    for what, table, above, below, bound in (
-        ("Large Linear: time over nn.Linear's", portable.LINEAR, ours, Rival(), 1.15),
-        ("Tiny Linear: time over nn.Linear's", portable.OVERHEAD, ours, Rival(), 2),
-        (
-            "Llama with fuse=True: saved bytes over bf16's",
-            portable.SAVED,
-            portable.FUSED,
-            Rival(),
-            0.75,
-        ),
-        ("Ten times the tokens: time", portable.GROWTH_TIME, tenfold, ours, 11),
-        ("Ten times the tokens: peak memory", portable.GROWTH_MEMORY, tenfold, ours, 11),
+    ours, peer = portable.DEFAULT, portable.PEER
+    speed, peers = (
+        results.ratio(portable.QUANTIZE, portable.COMPILED_PEER, rival) for rival in (ours, peer)
+    )
+    what = "Tensorwise quantize: speed over compiled torchao"
+    yield Target(ANY_MACHINE, what, speed, at_least=4, eager_torchao=peers)
+    for what, table, rival, bound in (
+        ("Large Linear: time over nn.Linear's", portable.LINEAR, ours, 1.15),
+        ("Tiny Linear: time over nn.Linear's", portable.OVERHEAD, ours, 2),
+        ("Llama with fuse=True: saved bytes over bf16's", portable.SAVED, portable.FUSED, 0.75),
     ):
-        yield Target(ANY_MACHINE, what, results.ratio(table, above, below), at_most=bound)
+        ratio, peers = (results.ratio(table, each, Rival()) for each in (rival, peer))
+        yield Target(ANY_MACHINE, what, ratio, at_most=bound, eager_torchao=peers)
+    for what, table in (("time", portable.GROWTH_TIME), ("peak memory", portable.GROWTH_MEMORY)):
+        ratio = results.ratio(table, ours.name + portable.TENFOLD, ours)
+        yield Target(ANY_MACHINE, f"Ten times the tokens: {what}", ratio, at_most=11)
 
 
 def targets(measurements: list[Measurement], settings: Settings) -> Iterator[Target]:

@@ -64,9 +64,8 @@ def operator_cost(operator: Any, args: tuple, kwargs: dict[str, Any], result: An
     }
     name = operator._schema.name
     if name == "torchfp8::_amax_candidates" and arguments["step"] is not None:
-        del arguments[
-            "x"
-        ]  # After its first step, delayed scaling only hands on its history's amax.
+        # After its first step, delayed scaling only hands on its history's amax.
+        del arguments["x"]
     extra = hidden_passes(arguments) if name == "torchfp8::quantize" else []
     return Cost(1 + len(extra), bytes_of(arguments, result, extra))
 
