@@ -67,18 +67,24 @@ TORCHFP8_INLINE float scaled(float value, float multiplier) {
   return (value * multiplier) + (value * 0.0F);
 }
 
+// The unsigned code of the nearest value in a narrower format, ties to even. `bits` is in range.
+TORCHFP8_INLINE uint32_t round_to_code(uint32_t bits, uint32_t mantissa, uint32_t smallest_normal) {
+  const uint32_t dropped = 23 - mantissa;
+  const uint32_t binade = larger(bits & kInfinityBits, smallest_normal);
+  // Adding a number whose ulp is the narrow format's step makes the adder do the rounding.
+  const uint32_t anchor = binade + (dropped << 23U);
+  const uint32_t steps = to_bits(from_bits(bits) + from_bits(anchor)) - anchor;
+  return steps + ((binade - smallest_normal) >> dropped);
+}
+
 // Rounds to nearest even and saturates, as the hardware conversion does.
 TORCHFP8_INLINE uint8_t encode(float value, Format format) {
   if (magnitude(value) > kInfinityBits) {
     return kNanCode;
   }
-  const uint32_t dropped = 23 - mantissa_width(format);
   const uint32_t clamped = smaller(magnitude(value), to_bits(largest_value(format)));
-  const uint32_t binade = larger(clamped & kInfinityBits, smallest_normal_bits(format));
-  // Adding a number whose ulp is the FP8 step makes the adder do the rounding.
-  const uint32_t anchor = binade + (dropped << 23U);
-  const uint32_t steps = to_bits(from_bits(clamped) + from_bits(anchor)) - anchor;
-  const uint32_t code = steps + ((binade - smallest_normal_bits(format)) >> dropped);
+  const uint32_t code =
+      round_to_code(clamped, mantissa_width(format), smallest_normal_bits(format));
   return static_cast<uint8_t>(code | ((to_bits(value) >> 24U) & 0x80U));
 }
 
@@ -96,6 +102,23 @@ TORCHFP8_INLINE float widen_float16(uint16_t bits) {
     return from_bits(sign | to_bits(static_cast<float>(rest) * 0x1p-24F));
   }
   return from_bits(sign | ((rest << 13U) + (112U << 23U)));
+}
+
+// These two round to nearest even.
+TORCHFP8_INLINE uint16_t narrow_bfloat16(float value) {
+  const uint32_t bits = to_bits(value);
+  const uint32_t rounded = bits + 0x7fffU + ((bits >> 16U) & 1U);
+  return static_cast<uint16_t>((magnitude(value) > kInfinityBits ? kNanBits : rounded) >> 16U);
+}
+
+TORCHFP8_INLINE uint16_t narrow_float16(float value) {
+  if (magnitude(value) > kInfinityBits) {
+    return 0x7e00;
+  }
+  // 2^16 lands on the code of infinity.
+  const uint32_t code = round_to_code(smaller(magnitude(value), to_bits(0x1p16F)), 10,
+                                      smallest_normal_bits(Format::kE5M2));
+  return static_cast<uint16_t>(code | ((to_bits(value) >> 16U) & 0x8000U));
 }
 
 TORCHFP8_INLINE float decode(uint8_t code, Format format) {

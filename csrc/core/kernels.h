@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/history.h"
+#include "core/producer_job.h"
 #include "core/quantize_job.h"
 
 namespace torchfp8 {
@@ -27,6 +28,12 @@ class Kernels {
 
   virtual void advance_history(const AdvanceJob& job) const = 0;
   virtual void record_amax(const RecordJob& job) const = 0;
+
+  virtual void norm(const NormJob& job) const = 0;
+  virtual int64_t norm_shares(const Matrix& x) const = 0;
+  virtual void norm_backward(const NormBackwardJob& job) const = 0;
+  virtual void swiglu(const SwigluJob& job) const = 0;
+  virtual void swiglu_backward(const SwigluBackwardJob& job) const = 0;
 };
 
 }  // namespace torchfp8

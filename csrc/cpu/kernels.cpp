@@ -1,4 +1,4 @@
-// Every CPU kernel but quantize.
+// The small CPU kernels: amax, scale, dequantize and delayed scaling's state.
 #include "cpu/kernels.h"
 
 #include <array>

@@ -20,6 +20,11 @@ class CpuKernels final : public Kernels {
   bool dequantizes_to(Dtype dtype) const override { return dtype == Dtype::kFloat32; }
   void advance_history(const AdvanceJob& job) const override;
   void record_amax(const RecordJob& job) const override;
+  void norm(const NormJob& job) const override;
+  int64_t norm_shares(const Matrix& x) const override;
+  void norm_backward(const NormBackwardJob& job) const override;
+  void swiglu(const SwigluJob& job) const override;
+  void swiglu_backward(const SwigluBackwardJob& job) const override;
 
  private:
   int threads_;

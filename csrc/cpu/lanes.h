@@ -5,10 +5,11 @@
 
 namespace torchfp8::cpu {
 
-// Counts are multiples of 16, except in widen().
+// Counts are multiples of 16, except in widen() and narrow().
 struct Lanes {
   const char* name;
   void (*widen)(const void* source, Dtype dtype, int64_t count, float* values);
+  void (*narrow)(const float* values, int64_t count, Dtype dtype, void* target);
   uint32_t (*amax)(const float* values, int64_t count);
   // amax[i] = max(amax[i], magnitude(values[i]))
   void (*raise)(const float* values, int64_t count, uint32_t* amax);

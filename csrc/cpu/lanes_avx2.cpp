@@ -46,6 +46,24 @@ TORCHFP8_AVX2 void widen(const void* source, Dtype dtype, int64_t count, float* 
   }
 }
 
+TORCHFP8_AVX2 void narrow(const float* values, int64_t count, Dtype dtype, void* target) {
+  auto* halves = static_cast<uint16_t*>(target);
+  int64_t i = 0;
+  if (dtype == Dtype::kBFloat16) {
+    for (; i < count; ++i) {  // The compiler vectorises this one well.
+      halves[i] = narrow_bfloat16(values[i]);
+    }
+  } else if (dtype == Dtype::kFloat16) {
+    for (; i + 8 <= count; i += 8) {
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(halves + i),
+                       _mm256_cvtps_ph(_mm256_loadu_ps(values + i), _MM_FROUND_TO_NEAREST_INT));
+    }
+  }
+  if (i < count) {
+    portable_lanes().narrow(values + i, count - i, dtype, halves + i);
+  }
+}
+
 TORCHFP8_AVX2 uint32_t amax(const float* values, int64_t count) {
   __m256i even = _mm256_setzero_si256();
   __m256i odd = even;
@@ -165,7 +183,8 @@ TORCHFP8_AVX2 void transpose(const uint8_t* source, int64_t source_pitch, uint8_
 }  // namespace
 
 const Lanes* avx2_lanes() {
-  static constexpr Lanes kLanes{"avx2", widen, amax, raise, encode_all, decode_all, transpose};
+  static constexpr Lanes kLanes{"avx2", widen,      narrow,     amax,
+                                raise,  encode_all, decode_all, transpose};
   // Every processor with AVX2 has F16C.
   return __builtin_cpu_supports("avx2") != 0 ? &kLanes : nullptr;
 }

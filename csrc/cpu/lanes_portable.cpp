@@ -17,6 +17,17 @@ void widen(const void* source, Dtype dtype, int64_t count, float* values) {
   }
 }
 
+void narrow(const float* values, int64_t count, Dtype dtype, void* target) {
+  auto* halves = static_cast<uint16_t*>(target);
+  if (dtype == Dtype::kFloat32) {
+    std::copy_n(values, count, static_cast<float*>(target));
+  } else if (dtype == Dtype::kBFloat16) {
+    std::transform(values, values + count, halves, [](float x) { return narrow_bfloat16(x); });
+  } else {
+    std::transform(values, values + count, halves, [](float x) { return narrow_float16(x); });
+  }
+}
+
 uint32_t amax(const float* values, int64_t count) {
   uint32_t result = 0;
   for (int64_t i = 0; i < count; ++i) {
@@ -55,7 +66,8 @@ void transpose(const uint8_t* source, int64_t source_pitch, uint8_t* target, int
 }  // namespace
 
 const Lanes& portable_lanes() {
-  static constexpr Lanes kLanes{"portable", widen, amax, raise, encode_all, decode_all, transpose};
+  static constexpr Lanes kLanes{"portable", widen,      narrow,     amax,
+                                raise,      encode_all, decode_all, transpose};
   return kLanes;
 }
 

@@ -1,7 +1,6 @@
 // Quantizes in blocks of 128x128, as the CUDA kernel does: each is read once and stays in cache
 // while it is measured and converted for both orientations.
 #include <array>
-#include <atomic>
 
 #include "cpu/kernels.h"
 #include "cpu/traversal.h"
@@ -11,14 +10,6 @@ namespace {
 
 constexpr int kCacheLine = 64;
 constexpr std::array<float, kBlock> kZeros{};
-
-void raise_atomically(float& slot, uint32_t amax) {
-  const std::atomic_ref shared(slot);
-  float seen = shared.load(std::memory_order_relaxed);
-  while (to_bits(seen) < amax &&
-         !shared.compare_exchange_weak(seen, from_bits(amax), std::memory_order_relaxed)) {
-  }
-}
 
 // One thread's working memory and its steps.
 class BlockQuantizer {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <span>
 
 #include "core/quantize_job.h"
@@ -35,6 +36,11 @@ void in_shares(int shares, int64_t tasks, const Work& work) {
   }
 }
 
+template <class Work>
+void in_row_shares(int threads, const Matrix& x, const Work& work) {
+  in_shares(thread_count(threads, x.rows, x.rows * x.columns), x.rows, work);
+}
+
 inline const char* address_of(const Matrix& x, int64_t row, int64_t column) {
   const int64_t offset = (row * x.row_stride) + (column * x.column_stride);
   return static_cast<const char*>(x.data) + (offset * element_bytes(x.dtype));
@@ -56,6 +62,14 @@ inline const float* read_run(const Lanes& lanes, const Matrix& x, int64_t row, i
   }
   std::fill(buffer + count, buffer + padded(count), 0.0F);
   return buffer;
+}
+
+inline void raise_atomically(float& slot, uint32_t amax) {
+  const std::atomic_ref shared(slot);
+  float seen = shared.load(std::memory_order_relaxed);
+  while (to_bits(seen) < amax &&
+         !shared.compare_exchange_weak(seen, from_bits(amax), std::memory_order_relaxed)) {
+  }
 }
 
 inline uint32_t largest_magnitude(const float* values, int64_t count) {

@@ -1,11 +1,16 @@
 // A whole tensor's amax, and scales from amaxes.
+#include <algorithm>
+
 #include "cuda/kernels.h"
 #include "cuda/primitives.cuh"
 
 namespace torchfp8::cuda {
 namespace {
 
-constexpr int kAmaxThreads = 512;
+// All the blocks fit on an H100 at once. They sweep the tensor together, and so leave its end in
+// the L2 cache, where the quantize kernel starts.
+constexpr int kAmaxThreads = 256;
+constexpr int kAmaxBlocksPerSm = 4;
 constexpr int kLoadsInFlight = 4;
 constexpr int kScaleThreads = 256;
 
@@ -53,13 +58,12 @@ __device__ __forceinline__ uint32_t amax_of_strided(const Matrix& x, bool vector
 // Threads stride over the tensor's octets, and each block writes one candidate.
 // Traffic: the input, read once; nothing when the amax is known.
 template <Dtype kDtype>
-__global__ void __launch_bounds__(kAmaxThreads, 2)
-    amax_kernel(const Matrix x, bool vectorizable, const float* known, float* candidates) {
+__global__ void __launch_bounds__(kAmaxThreads, kAmaxBlocksPerSm)
+    amax_kernel(const Matrix x, bool vectorizable, const float* known, float* candidates,
+                int count) {
   TORCHFP8_SHARED(BlockMax<kAmaxThreads>, block);
   if (known != nullptr && *known > 0) {
-    if (threadIdx.x == 0) {
-      candidates[blockIdx.x] = *known;
-    }
+    write_candidates(candidates, count, to_bits(*known));
     return;
   }
   const int64_t first = (static_cast<int64_t>(blockIdx.x) * kAmaxThreads) + threadIdx.x;
@@ -67,9 +71,7 @@ __global__ void __launch_bounds__(kAmaxThreads, 2)
   block.put(x.rows == 1 && vectorizable ? amax_of_flat<kDtype>(x, first, stride)
                                         : amax_of_strided<kDtype>(x, vectorizable, first, stride));
   __syncthreads();
-  if (threadIdx.x == 0) {
-    candidates[blockIdx.x] = from_bits(block.get());
-  }
+  write_candidates(candidates, count, block.get());
 }
 
 // One thread for each amax.
@@ -89,9 +91,11 @@ __global__ void __launch_bounds__(kScaleThreads)
 void CudaKernels::amax_candidates(const Matrix& x, const float* known, float* candidates,
                                   int count) const {
   const Matrix flat = in_memory_order(x);
+  const int64_t octets = flat.rows * ceil_div(flat.columns, kOctet);
+  const int64_t blocks = std::clamp<int64_t>(ceil_div(octets, kAmaxThreads), 1, count);
   with_dtype(x.dtype, [&]<Dtype kDtype>() {
-    launch(amax_kernel<kDtype>, count, kAmaxThreads, stream_, flat, is_vectorizable(flat), known,
-           candidates);
+    launch(amax_kernel<kDtype>, blocks, kAmaxThreads, stream_, flat, is_vectorizable(flat), known,
+           candidates, count);
   });
 }
 

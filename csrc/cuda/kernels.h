@@ -20,6 +20,11 @@ class CudaKernels final : public Kernels {
   bool dequantizes_to(Dtype /*dtype*/) const override { return true; }
   void advance_history(const AdvanceJob& job) const override;
   void record_amax(const RecordJob& job) const override;
+  void norm(const NormJob& job) const override;
+  int64_t norm_shares(const Matrix& x) const override;
+  void norm_backward(const NormBackwardJob& job) const override;
+  void swiglu(const SwigluJob& job) const override;
+  void swiglu_backward(const SwigluBackwardJob& job) const override;
 
  private:
   CUstream_st* stream_;

@@ -12,6 +12,7 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <limits>
 #include <stdexcept>
 #include <string>
 
@@ -32,6 +33,23 @@ __device__ __forceinline__ void store_global(T* address, T value) {
   *address = value;
 }
 
+// Starts the trip from memory to the L2 cache, and holds no register meanwhile.
+__device__ __forceinline__ void prefetch_global(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(address)));
+}
+
+// The whole warp calls this together.
+__device__ __forceinline__ uint32_t warp_max(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(~0U, value);
+#else
+  for (int distance = warpSize / 2; distance > 0; distance /= 2) {
+    value = max(value, __shfl_xor_sync(~0U, value, distance));
+  }
+  return value;
+#endif
+}
+
 inline void check(cudaError_t status, const char* action) {
   if (status != cudaSuccess) {
     const char* fix = status == cudaErrorNoKernelImageForDevice
@@ -45,7 +63,11 @@ inline void check(cudaError_t status, const char* action) {
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, cudaStream_t stream,
             const Arguments&... arguments) {
-  kernel<<<static_cast<unsigned>(blocks), threads, 0, stream> > >(arguments...);
+  if (blocks > std::numeric_limits<int32_t>::max()) {
+    throw std::invalid_argument("torchfp8: a tensor needs " + std::to_string(blocks) +
+                                " thread blocks, more than a CUDA grid has. Split the tensor.");
+  }
+  kernel<<<static_cast<unsigned>(blocks), threads, 0, stream>>>(arguments...);
   check(cudaGetLastError(), "launch a kernel");
 }
 

@@ -63,6 +63,21 @@ struct Octet {
     return octet;
   }
 
+  // Stores the first `count` elements, one by one.
+  __device__ __forceinline__ void scatter(void* base, int64_t offset, int64_t count) const {
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      if (i < count) {
+        if constexpr (kDtype == Dtype::kFloat32) {
+          store_global(static_cast<uint32_t*>(base) + offset + i, words[i]);
+        } else {
+          const uint32_t half = i % 2 == 0 ? words[i / 2] : words[i / 2] >> 16U;
+          store_global(static_cast<uint16_t*>(base) + offset + i, static_cast<uint16_t>(half));
+        }
+      }
+    }
+  }
+
   __device__ __forceinline__ void store(void* base, int64_t offset) const {
     auto* target = reinterpret_cast<uint4*>(static_cast<char*>(base) + (offset * kBytes));
 #pragma unroll
@@ -147,12 +162,23 @@ __device__ __forceinline__ uint2 encode_octet(const float (&values)[kOctet]) {
   return {pairs[0] | (pairs[1] << 16U), pairs[2] | (pairs[3] << 16U)};
 }
 
-__device__ __forceinline__ uint32_t warp_max(uint32_t value) {
+// The whole warp calls this together, and every lane gets the same bits.
+__device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    value = larger(value, __shfl_xor_sync(kAllLanes, value, distance));
+    value += __shfl_xor_sync(kAllLanes, value, distance);
   }
   return value;
+}
+
+// The whole block calls this with its amax. A grid of fewer than `count` blocks repeats them.
+__device__ __forceinline__ void write_candidates(float* candidates, int count, uint32_t amax) {
+  const int blocks = static_cast<int>(gridDim.x);
+  const int first = static_cast<int>(blockIdx.x + (threadIdx.x * blocks));
+#pragma unroll 1
+  for (int i = first; i < count; i += static_cast<int>(blockDim.x) * blocks) {
+    candidates[i] = from_bits(amax);
+  }
 }
 
 // A maximum over a thread block, in shared memory. Every thread calls put(); get() follows a

@@ -48,17 +48,20 @@ struct Patch {
 };
 
 struct Place {
-  int64_t first_row;  // The block's corner in the matrix.
-  int64_t first_column;
+  unsigned block_down;  // The block's position in the matrix.
+  unsigned block_across;
   int down;  // The patch's position in the block.
   int across;
+
+  __device__ __forceinline__ int64_t first_row() const { return int64_t{block_down} * kBlock; }
+  __device__ __forceinline__ int64_t first_column() const { return int64_t{block_across} * kBlock; }
 };
 
 template <Dtype kDtype>
 __device__ __forceinline__ Patch<kDtype> load_patch(const Matrix& x, bool vectorizable,
                                                     const Place& at) {
-  const int64_t row = at.first_row + (at.down * kOctet);
-  const int64_t column = at.first_column + (at.across * kOctet);
+  const int64_t row = at.first_row() + (at.down * kOctet);
+  const int64_t column = at.first_column() + (at.across * kOctet);
   Patch<kDtype> patch;
   if (vectorizable && row + kOctet <= x.rows && column + kOctet <= x.columns) {
     // No branch between the loads, so that all are in flight at once.
@@ -108,16 +111,53 @@ __device__ __forceinline__ void post_sums(const Patch<kDtype>& patch, const Plac
   }
 }
 
-// Keeps arithmetic on `value` inside its loop. Hoisted, every layout's share of it would be live
-// at once, and registers would spill.
-__device__ __forceinline__ int64_t opaque(int64_t value) {
-#ifdef __CUDA_ARCH__
-  asm volatile("" : "+l"(value));
-#endif
-  return value;
+// The calling thread's row or column, within its block.
+struct Line {
+  int side;  // 0 for a row.
+  unsigned local;
+  Extent extent;
+  int64_t index;
+  int64_t depth;
+};
+
+// With the tile a constant, only its own layout's arithmetic is compiled, and its runs share that.
+template <int kTileRows, int kTileColumns>
+__device__ __forceinline__ void settle_runs(Orientation side, const Line& line,
+                                            QuantizeShared& shared) {
+  constexpr Tile kTile{kTileRows, kTileColumns};
+  constexpr int kPatchesPerRun = (kTile.spans_axis() ? kBlock : kTileColumns) / kOctet;
+  side.scaling.tile = kTile;
+  auto& words = shared.lines[line.side].words;
+#pragma unroll
+  for (int first = 0; first < kPatches; first += kPatchesPerRun) {
+    uint32_t amax = 0;
+    if constexpr (kTile.is_tensor()) {
+      amax = side.amax != nullptr ? shared.supplied[line.side].get() : 0;
+    } else if constexpr (kTile.is_square()) {
+      amax = side.measures() ? shared.measured.get() : 0;
+    } else if (side.measures()) {
+#pragma unroll
+      for (int i = 0; i < kPatchesPerRun; ++i) {
+        amax = larger(amax, words[first + i][line.local]);
+      }
+    }
+    if (kTile.is_row() && side.measures()) {
+      // An integer maximum is the same in whatever order the blocks arrive.
+      if (line.index < line.extent.lines) {
+        atomicMax(reinterpret_cast<uint32_t*>(side.tile_amax) + line.index, amax);
+      }
+      return;
+    }
+    const uint32_t multiplier =
+        to_bits(settle_run(side, line.extent, line.index, line.depth + (first * kOctet), amax));
+#pragma unroll
+    for (int i = 0; i < kPatchesPerRun; ++i) {
+      words[first + i][line.local] = multiplier;
+    }
+  }
 }
 
-// Step 2, for the calling thread's row or column.
+// Step 2.
 __device__ __forceinline__ void settle_line(const QuantizeJob& job, const Place& at,
                                             QuantizeShared& shared) {
   const bool is_column = threadIdx.x >= kBlock;
@@ -125,41 +165,25 @@ __device__ __forceinline__ void settle_line(const QuantizeJob& job, const Place&
   if (!side.wanted()) {
     return;
   }
-  const Extent extent =
-      is_column ? Extent{job.x.columns, job.x.rows} : Extent{job.x.rows, job.x.columns};
-  const int local = static_cast<int>(threadIdx.x) % kBlock;
-  const int64_t line = (is_column ? at.first_column : at.first_row) + local;
-  const int64_t depth = is_column ? at.first_row : at.first_column;
+  const unsigned local = threadIdx.x % kBlock;
+  // From unsigned parts, so that the layouts' divisions compile to bare shifts.
+  const Line line{
+      .side = is_column ? 1 : 0,
+      .local = local,
+      .extent = is_column ? Extent{job.x.columns, job.x.rows} : Extent{job.x.rows, job.x.columns},
+      .index = (int64_t{is_column ? at.block_across : at.block_down} * kBlock) | local,
+      .depth = int64_t{is_column ? at.block_down : at.block_across} * kBlock};
   const Tile tile = side.scaling.tile;
-  auto& words = shared.lines[is_column ? 1 : 0].words;
-
-  const int patches_per_run = run_length(tile) == kBlock ? kPatches : 32 / kOctet;
-#pragma unroll 1
-  for (int first = 0; first < kPatches; first += patches_per_run) {
-    uint32_t amax = 0;
-    if (side.measures() && tile.is_square()) {
-      amax = shared.measured.get();
-    } else if (side.measures()) {
-#pragma unroll 4
-      for (int i = 0; i < patches_per_run; ++i) {
-        amax = larger(amax, words[first + i][local]);
-      }
-    } else if (side.amax != nullptr && tile.is_tensor()) {
-      amax = shared.supplied[is_column ? 1 : 0].get();
-    }
-    if (side.measures() && tile.spans_axis()) {
-      // An integer maximum is the same in whatever order the blocks arrive.
-      if (line < extent.lines) {
-        atomicMax(reinterpret_cast<uint32_t*>(side.tile_amax) + line, amax);
-      }
-      return;
-    }
-    const uint32_t multiplier =
-        to_bits(settle_run(side, extent, opaque(line), depth + (first * kOctet), amax));
-#pragma unroll 4
-    for (int i = 0; i < patches_per_run; ++i) {
-      words[first + i][local] = multiplier;
-    }
+  if (tile.is_tensor()) {
+    settle_runs<0, 0>(side, line, shared);
+  } else if (tile.is_row()) {
+    settle_runs<1, 0>(side, line, shared);
+  } else if (tile.is_square()) {
+    settle_runs<kBlock, kBlock>(side, line, shared);
+  } else if (tile.columns == kBlock) {
+    settle_runs<1, kBlock>(side, line, shared);
+  } else {
+    settle_runs<1, 32>(side, line, shared);
   }
 }
 
@@ -168,8 +192,8 @@ __device__ __forceinline__ void write_rows(const QuantizeJob& job, const Patch<k
                                            const Place& at, const QuantizeShared& shared) {
   const bool odd = at.across % 2 != 0;
   const int64_t pitch = padded(job.x.columns);
-  const int64_t row = at.first_row + (at.down * kOctet) + (odd ? 1 : 0);
-  const int64_t column = at.first_column + (at.across / 2 * kPadding);
+  const int64_t row = at.first_row() + (at.down * kOctet) + (odd ? 1 : 0);
+  const int64_t column = at.first_column() + (at.across / 2 * kPadding);
   const bool inside = row < padded(job.x.rows) && column < pitch;
 #pragma unroll
   for (int i = 0; i < kOctet; i += 2) {
@@ -220,13 +244,13 @@ __device__ __forceinline__ void write_columns(const QuantizeJob& job, const Plac
   constexpr int kLinesAtOnce = kQuantizeThreads / kVectorsPerLine;
   const int vector = static_cast<int>(threadIdx.x) % kVectorsPerLine;
   const int64_t pitch = padded(job.x.rows);
-  const int64_t depth = at.first_row + (vector * kPadding);
+  const int64_t depth = at.first_row() + (vector * kPadding);
 #pragma unroll
   for (int first = 0; first < kBlock; first += kLinesAtOnce) {
     const int local = first + (static_cast<int>(threadIdx.x) / kVectorsPerLine);
     const int patch = local / kOctet;
     const uint4 v = reinterpret_cast<const uint4*>(shared.staged[local])[vector ^ (patch / 2)];
-    const int64_t line = at.first_column + local;
+    const int64_t line = at.first_column() + local;
     if (line < padded(job.x.columns) && depth < pitch) {
       store_global(reinterpret_cast<uint4*>(job.columns.data + (line * pitch) + depth),
                    patch % 2 == 0 ? v : uint4{v.z, v.w, v.x, v.y});
@@ -241,8 +265,7 @@ __global__ void __launch_bounds__(kQuantizeThreads, kDtype == Dtype::kFloat32 ? 
   TORCHFP8_SHARED(QuantizeShared, shared);
   // Last block first: whatever wrote or measured x just now left its end in the L2 cache.
   const unsigned block = gridDim.x - 1 - blockIdx.x;
-  const int64_t band = block / blocks_across;
-  const Place at{band * kBlock, static_cast<int64_t>(block % blocks_across) * kBlock,
+  const Place at{block / blocks_across, block % blocks_across,
                  static_cast<int>(threadIdx.x) / kPatches,
                  static_cast<int>(threadIdx.x) % kPatches};
   const Patch<kDtype> patch = load_patch<kDtype>(job.x, vectorizable, at);
@@ -265,14 +288,14 @@ __global__ void __launch_bounds__(kQuantizeThreads, kDtype == Dtype::kFloat32 ? 
   if (job.block_amax != nullptr && threadIdx.x == 0) {
     job.block_amax[block] = from_bits(shared.measured.get());
   }
-  const int64_t summed = at.first_column + threadIdx.x;
+  const int64_t summed = at.first_column() + threadIdx.x;
   if (job.column_sums != nullptr && threadIdx.x < kBlock && summed < job.x.columns) {
     float sum = 0;
 #pragma unroll
     for (const auto& sums : shared.sums) {
       sum += sums[threadIdx.x];
     }
-    job.column_sums[(band * job.x.columns) + summed] = sum;
+    job.column_sums[(at.block_down * job.x.columns) + summed] = sum;
   }
   __syncthreads();
 

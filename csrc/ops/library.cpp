@@ -18,6 +18,10 @@ void register_kernels(torch::Library& library) {
   library.impl("_dequantize", TORCH_FN(dequantize));
   library.impl("_advance_history", TORCH_FN(advance_history));
   library.impl("_record_amax", TORCH_FN(record_amax));
+  library.impl("_norm_forward", TORCH_FN(norm_forward));
+  library.impl("_norm_backward", TORCH_FN(norm_backward));
+  library.impl("_swiglu_forward", TORCH_FN(swiglu_forward));
+  library.impl("_swiglu_backward", TORCH_FN(swiglu_backward));
 }
 
 }  // namespace
@@ -45,6 +49,16 @@ TORCH_LIBRARY(torchfp8, library) {
            "Tensor? grad_output) -> ()",
            "_linear(Tensor input, Tensor weight, Tensor? bias, str recipe, Tensor? step, "
            "Tensor? pending, bool compiling) -> Tensor",
+           "_norm_forward(Tensor x, Tensor? weight, Tensor? bias, float epsilon, bool centered, "
+           "ScalarType normalized_dtype, str report) -> (Tensor, Tensor, Tensor?)",
+           "_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor statistics, "
+           "bool centered, bool for_weight, bool for_bias) -> (Tensor, Tensor?, Tensor?)",
+           "_norm(Tensor x, Tensor? weight, Tensor? bias, float epsilon, bool centered, "
+           "ScalarType normalized_dtype, str report) -> Tensor",
+           "_swiglu_forward(Tensor gate, Tensor up, str report) -> (Tensor, Tensor?)",
+           "_swiglu_backward(Tensor grad, Tensor gate, Tensor up, str report) "
+           "-> (Tensor, Tensor, Tensor?, Tensor?)",
+           "_swiglu(Tensor gate, Tensor up, str report, str grad_report) -> Tensor",
        }) {
     library.def(schema, tags);
   }
@@ -55,9 +69,10 @@ TORCH_LIBRARY_IMPL(torchfp8, CUDA, library) { register_kernels(library); }
 TORCH_LIBRARY_IMPL(torchfp8, Meta, library) { register_kernels(library); }
 
 TORCH_LIBRARY_IMPL(torchfp8, Autograd, library) {
-  // Like argmax, these have no gradient.
+  // These have no gradient of their own.
   for (const char* name : {"amax", "scale", "cast", "quantize", "_amax_candidates", "_line_amax",
-                           "_dequantize", "_advance_history", "_record_amax"}) {
+                           "_dequantize", "_advance_history", "_record_amax", "_norm_forward",
+                           "_norm_backward", "_swiglu_forward", "_swiglu_backward"}) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
   // A bias would expect one, so backward raises.
@@ -68,6 +83,8 @@ TORCH_LIBRARY_IMPL(torchfp8, Autograd, library) {
 TORCH_LIBRARY_IMPL(torchfp8, CompositeImplicitAutograd, library) {
   library.impl("linear", TORCH_FN(linear));
   library.impl("_linear", TORCH_FN(layer_linear));
+  library.impl("_norm", TORCH_FN(ops::norm));
+  library.impl("_swiglu", TORCH_FN(swiglu));
 }
 
 }  // namespace torchfp8::ops

@@ -9,7 +9,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "ops/dispatch.h"
-#include "ops/operand.h"
+#include "ops/linear_casts.h"
 #include "ops/operators.h"
 
 namespace torchfp8::ops {
@@ -17,8 +17,6 @@ namespace {
 
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
-
-enum Operand : uint8_t { kInput, kWeight, kGradOutput };
 
 struct Call {
   std::string_view recipe;
@@ -87,22 +85,6 @@ c10::SymDimVector with_features(const Tensor& x, const SymInt& features) {
   return size;
 }
 
-// An activation or its gradient.
-Casts cast_activation(const Tensor& x, const Wanted& wanted, const Tensor& step, Operand operand,
-                      bool column_sums) {
-  const Amaxes known = step.defined() && wanted.any() ? measure_tensor(x, step, operand) : Amaxes{};
-  return cast_operand(x, wanted, known, {.block_amax = step.defined(), .column_sums = column_sums});
-}
-
-// Measures now what backward's cast of the weight can reuse.
-Amaxes measure_weight(const Tensor& weight, const Wanted& casts, const Tensor& step) {
-  const bool one_tile = casts.rows && casts.columns && casts.rows->tile == casts.columns->tile;
-  if ((step.defined() && casts.any()) || (one_tile && casts.rows->tile.is_tensor())) {
-    return measure_tensor(weight, step, kWeight);
-  }
-  return one_tile && casts.rows->tile.is_row() ? measure_lines(weight) : Amaxes{};
-}
-
 Tensor high_precision_output(const Tensor& input, const Tensor& weight, const Tensor& bias,
                              at::ScalarType dtype) {
   const Tensor x = as_matrix(input, dtype);
@@ -124,18 +106,18 @@ struct Float8Linear : torch::autograd::Function<Float8Linear> {
     const Wanted of_weight{scaling_of(recipe.output, &Gemm::b),
                            scaling_of(recipe.grad_input, &Gemm::b, call.wants_grad_input)};
 
-    const Casts x = cast_activation(input, of_input, call.step, kInput, false);
-    const Amaxes weight_amax = measure_weight(weight, of_weight, call.step);
-    const Casts w = cast_operand(weight, {.rows = of_weight.rows}, weight_amax,
-                                 {.block_amax = call.step.defined()});
+    const Casts x = cast_input(input, of_input, call.step, call.compiling);
+    const auto [w, weight_amax] = cast_weight(weight, of_weight, call.step);
 
     if (call.wants_grad_input || call.wants_grad_weight || call.wants_grad_bias) {
-      Tensor kept_input = x.columns.data;
+      // A shared cast may have columns that this layer did not ask for.
+      const Fp8 columns = of_input.columns ? x.columns : Fp8{};
+      Tensor kept_input = columns.data;
       if (call.wants_grad_weight && !recipe.grad_weight) {
         kept_input = input.to(call.compute_dtype);
       }
       context->save_for_backward(
-          {kept_input, x.columns.scale, call.wants_grad_input ? weight : Tensor()});
+          {kept_input, columns.scale, call.wants_grad_input ? weight : Tensor()});
       Kept{.recipe = std::string(call.recipe),
            .compute_dtype = call.compute_dtype,
            .input_dtype = input.scalar_type(),
@@ -143,7 +125,7 @@ struct Float8Linear : torch::autograd::Function<Float8Linear> {
            .in_features = weight.sym_size(1),
            .has_bias = is_given(bias),
            .compiling = call.compiling,
-           .weight_amax = weight_amax.for_columns(of_weight.columns),
+           .weight_amax = weight_amax,
            .step = call.step,
            .pending = call.pending,
            .input_measured = x.block_amax,
@@ -158,10 +140,7 @@ struct Float8Linear : torch::autograd::Function<Float8Linear> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    TORCH_CHECK_NOT_IMPLEMENTED(
-        !at::GradMode::is_enabled(),
-        "FP8 linear layers do not support double backward (create_graph=True). Run this forward "
-        "under torchfp8.autocast(enabled=False), or leave the layer unconverted.");
+    refuse_double_backward();
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     Kept kept = Kept::load(context);
     const Recipe recipe = parse_recipe(kept.recipe);
@@ -173,7 +152,7 @@ struct Float8Linear : torch::autograd::Function<Float8Linear> {
 
     const Wanted of_grad{scaling_of(recipe.grad_input, &Gemm::a, wants_grad_input),
                          scaling_of(recipe.grad_weight, &Gemm::a, wants_grad_weight)};
-    const Casts g = cast_activation(grad, of_grad, kept.step, kGradOutput, wants_grad_bias);
+    const Casts g = cast_grad_output(grad, of_grad, kept.step, kept.compiling, wants_grad_bias);
     if (kept.step.defined()) {
       dispatch<record_amax>("torchfp8::_record_amax", kept.pending, kept.step,
                             if_defined(kept.input_measured), if_defined(kept.weight_measured),
@@ -202,9 +181,8 @@ struct Float8Linear : torch::autograd::Function<Float8Linear> {
       return at::mm(as_matrix(grad, kept.compute_dtype), weight.to(kept.compute_dtype))
           .view_symint(size);
     }
-    const Casts w = cast_operand(weight, {.columns = gemm->b},
-                                 {.tensor = kept.weight_amax, .columns = kept.weight_amax}, {});
-    return multiply(grad_rows, w.columns, size, {}, kept.input_dtype, gemm->fast_accum);
+    return multiply(grad_rows, cast_transposed_weight(weight, gemm->b, kept.weight_amax), size, {},
+                    kept.input_dtype, gemm->fast_accum);
   }
 
   static Tensor grad_weight(const Tensor& grad, const Fp8& grad_columns, const Tensor& input,

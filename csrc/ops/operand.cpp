@@ -36,7 +36,10 @@ Amaxes measure_tensor(const Tensor& x, const Tensor& step, int64_t operand) {
 }
 
 Amaxes measure_lines(const Tensor& x) {
-  const Tensor lines = dispatch<line_amax>("torchfp8::_line_amax", x);
+  return split_lines(x, dispatch<line_amax>("torchfp8::_line_amax", x));
+}
+
+Amaxes split_lines(const Tensor& x, const Tensor& lines) {
   const SymInt rows = row_count(x.sym_sizes());
   return {.rows = lines.narrow_symint(0, 0, rows),
           .columns = lines.narrow_symint(0, rows, column_count(x.sym_sizes()))};

@@ -15,7 +15,9 @@ struct Wanted {
   bool has_tile(Tile tile) const {
     return (rows && rows->tile == tile) || (columns && columns->tile == tile);
   }
-  bool operator==(const Wanted&) const = default;
+  bool covers(const Wanted& other) const {
+    return (!other.rows || other.rows == rows) && (!other.columns || other.columns == columns);
+  }
 };
 
 // What is known of a tensor before it is quantized. `quantize` measures whatever is missing.
@@ -31,6 +33,8 @@ struct Amaxes {
 // `step` is delayed scaling's, and may be undefined.
 Amaxes measure_tensor(const Tensor& x, const Tensor& step, int64_t operand);
 Amaxes measure_lines(const Tensor& x);
+// `lines` holds the amax of each of x's rows, then of each column.
+Amaxes split_lines(const Tensor& x, const Tensor& lines);
 
 struct Casts {
   Fp8 rows;

@@ -35,11 +35,30 @@ Tensor advance_history(Tensor& history, Tensor& seen, const Tensor& pending, boo
 void record_amax(Tensor& pending, const Tensor& step, const OptionalTensor& input,
                  const OptionalTensor& weight, const OptionalTensor& grad_output);
 
+// `report` is "none", "tensor" for what amax_candidates would give, or "lines" for line_amax's.
+std::tuple<Tensor, Tensor, OptionalTensor> norm_forward(
+    const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias, double epsilon,
+    bool centered, at::ScalarType normalized_dtype, std::string_view report);
+std::tuple<Tensor, OptionalTensor, OptionalTensor> norm_backward(
+    const Tensor& grad, const Tensor& x, const OptionalTensor& weight, const Tensor& statistics,
+    bool centered, bool for_weight, bool for_bias);
+std::tuple<Tensor, OptionalTensor> swiglu_forward(const Tensor& gate, const Tensor& up,
+                                                  std::string_view report);
+std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor> swiglu_backward(const Tensor& grad,
+                                                                           const Tensor& gate,
+                                                                           const Tensor& up,
+                                                                           std::string_view report);
+
 // Composite: these run the operators above inside an autograd Function.
 Tensor linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
               std::string_view recipe);
 Tensor layer_linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
                     std::string_view recipe, const OptionalTensor& step,
                     const OptionalTensor& pending, bool compiling);
+Tensor norm(const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias,
+            double epsilon, bool centered, at::ScalarType normalized_dtype,
+            std::string_view report);
+Tensor swiglu(const Tensor& gate, const Tensor& up, std::string_view report,
+              std::string_view grad_report);
 
 }  // namespace torchfp8::ops

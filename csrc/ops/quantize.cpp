@@ -28,8 +28,11 @@ struct Side {
     }
     out.scaling = parse_scaling(*text);
     if (amax.defined()) {
-      check_floats(amax, name, x);
-      if (!out.scaling.tile.is_tensor()) {
+      if (out.scaling.tile.is_tensor()) {
+        checked_dtype(amax.scalar_type(), name);
+        check_same_device(amax, name, x, "x");
+      } else {
+        check_floats(amax, name, x);
         check_count(amax, name, tiles_in(lines, depth, out.scaling.tile));
       }
     }
@@ -46,7 +49,8 @@ struct Side {
   void prepare_amax() {
     if (amax.defined()) {
       const bool reduce =
-          out.scaling.tile.is_tensor() && (amax.numel() > kAmaxCandidates || amax.numel() == 0);
+          out.scaling.tile.is_tensor() &&
+          (amax.numel() > kAmaxCandidates || amax.numel() == 0 || amax.scalar_type() != at::kFloat);
       amax = reduce ? amax_candidates(amax, std::nullopt, 0) : amax.contiguous();
     }
   }
@@ -117,7 +121,10 @@ QuantizeResult quantize(const Tensor& x, OptionalText rows_text, OptionalText co
       return;
     }
     const MatrixView view(x);
+    const bool one_amax =
+        rows.amax.is_same(columns.amax) && rows.out.scaling.tile == columns.out.scaling.tile;
     rows.prepare_amax();
+    columns.amax = one_amax ? rows.amax : columns.amax;
     columns.prepare_amax();
     measure_missing(view.owner, view.matrix.rows, rows, columns);
     kernels.quantize(oriented_for_memory({.x = view.matrix,

@@ -1,5 +1,7 @@
 #include "ops/tensors.h"
 
+#include <c10/core/GradMode.h>
+
 #include "core/recipe.h"
 #include "cuda/gemm_plan.h"
 
@@ -49,6 +51,13 @@ void check_gemm_sides(c10::SymIntArrayRef sides) {
                       "a side of the matrix product is ", side, ", past the limit of ",
                       cuda::kLargestGemmSide, ". Split the product.");
   }
+}
+
+void refuse_double_backward() {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !c10::GradMode::is_enabled(),
+      "FP8 layers do not support double backward (create_graph=True). Run this forward under "
+      "torchfp8.autocast(enabled=False), or leave the layer unconverted.");
 }
 
 at::ScalarType torch_dtype(Format format) {

@@ -29,6 +29,9 @@ void check_count(const Tensor& tensor, const char* name, const SymInt& count);
 void check_bias(const Tensor& bias, const SymInt& outputs, const Tensor& input);
 void check_gemm_sides(c10::SymIntArrayRef sides);
 
+// Every backward calls this first.
+void refuse_double_backward();
+
 at::ScalarType torch_dtype(Format format);
 at::ScalarType scale_dtype(const Scaling& scaling);
 

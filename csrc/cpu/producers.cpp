@@ -1,0 +1,284 @@
+// Norms and SwiGLU. Each thread takes whole rows, widened to fp32.
+#include <cmath>
+#include <functional>
+#include <vector>
+
+#include "cpu/kernels.h"
+#include "cpu/traversal.h"
+
+// The compiler vectorises these loops, once for each instruction set.
+#ifdef __x86_64__
+#define TORCHFP8_VECTORIZED __attribute__((target_clones("avx2", "default")))
+#else
+#define TORCHFP8_VECTORIZED
+#endif
+
+namespace torchfp8::cpu {
+namespace {
+
+// One row's worth of fp32, with zeros up to the padded width.
+class Row {
+ public:
+  Row(const Lanes& lanes, const Matrix& shape)
+      : lanes_(lanes), shape_(shape), values_(padded(shape.columns)) {}
+
+  float* data() { return values_.data(); }
+
+  const float* read(const void* matrix, int64_t row) {
+    return read_run(lanes_, like(shape_, matrix), row, 0, shape_.columns, data());
+  }
+
+  // Afterwards the row holds the values as they were rounded.
+  void write(void* matrix, int64_t row) {
+    round_through(static_cast<char*>(matrix) + (row * shape_.columns * element_bytes(shape_.dtype)),
+                  shape_.dtype);
+  }
+
+  void round_to(Dtype dtype) {
+    if (dtype != Dtype::kFloat32) {
+      halves_.resize(shape_.columns);
+      round_through(halves_.data(), dtype);
+    }
+  }
+
+ private:
+  void round_through(void* target, Dtype dtype) {
+    lanes_.narrow(data(), shape_.columns, dtype, target);
+    if (dtype != Dtype::kFloat32) {
+      lanes_.widen(target, dtype, shape_.columns, data());
+    }
+  }
+
+  const Lanes& lanes_;
+  Matrix shape_;
+  std::vector<float> values_;
+  std::vector<uint16_t> halves_;
+};
+
+// One thread's part of a report.
+class Reporter {
+ public:
+  Reporter(const Lanes& lanes, const Matrix& shape, const AmaxReport& report)
+      : lanes_(lanes), shape_(shape), report_(report), of_columns_(padded(shape.columns)) {}
+
+  static void clear(const AmaxReport& report, const Matrix& shape) {
+    if (report.candidates != nullptr) {
+      std::fill_n(report.candidates, kAmaxCandidates, 0.0F);
+    } else if (report.lines != nullptr) {
+      std::fill_n(report.lines, shape.rows + shape.columns, 0.0F);
+    }
+  }
+
+  void add(int64_t row, const float* values) {
+    if (report_.candidates != nullptr || report_.lines != nullptr) {
+      lanes_.raise(values, padded(shape_.columns), of_columns_.data());
+    }
+    if (report_.lines != nullptr) {
+      report_.lines[row] = from_bits(lanes_.amax(values, padded(shape_.columns)));
+    }
+  }
+
+  void finish() const {
+    if (report_.candidates != nullptr) {
+      raise_atomically(report_.candidates[0], std::ranges::max(of_columns_));
+    }
+    for (int64_t column = 0; report_.lines != nullptr && column < shape_.columns; ++column) {
+      raise_atomically(report_.lines[shape_.rows + column], of_columns_[column]);
+    }
+  }
+
+ private:
+  const Lanes& lanes_;
+  Matrix shape_;
+  AmaxReport report_;
+  std::vector<uint32_t> of_columns_;
+};
+
+std::vector<float> widened(const Parameter& parameter, int64_t width, float if_absent) {
+  std::vector<float> values(width);
+  for (int64_t column = 0; column < width; ++column) {
+    values[column] = parameter.at(column, if_absent);
+  }
+  return values;
+}
+
+TORCHFP8_VECTORIZED RowStatistics normalize(const float* x, int64_t width, const NormJob& job,
+                                            float* normalized) {
+  float mean = 0;
+  if (job.centered) {
+#pragma omp simd reduction(+ : mean)
+    for (int64_t i = 0; i < width; ++i) {
+      mean += x[i];
+    }
+    mean /= static_cast<float>(width);
+  }
+  float squares = 0;
+#pragma omp simd reduction(+ : squares)
+  for (int64_t i = 0; i < width; ++i) {
+    squares += (x[i] - mean) * (x[i] - mean);
+  }
+  const RowStatistics statistics{
+      .mean = mean,
+      .inverse_deviation = 1.0F / std::sqrt((squares / static_cast<float>(width)) + job.epsilon)};
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) {
+    normalized[i] = statistics.normalize(x[i]);
+  }
+  return statistics;
+}
+
+// See norm_backward_kernel for the formula.
+TORCHFP8_VECTORIZED void norm_gradient(const float* x, const float* grad, const float* weight,
+                                       int64_t width, RowStatistics statistics, bool centered,
+                                       float* grad_x) {
+  float plain = 0;
+  float weighted = 0;
+#pragma omp simd reduction(+ : plain, weighted)
+  for (int64_t i = 0; i < width; ++i) {
+    plain += grad[i] * weight[i];
+    weighted += grad[i] * weight[i] * statistics.normalize(x[i]);
+  }
+  const float shift = centered ? plain / static_cast<float>(width) : 0.0F;
+  const float slope = weighted / static_cast<float>(width);
+#pragma omp simd
+  for (int64_t i = 0; i < width; ++i) {
+    grad_x[i] = ((grad[i] * weight[i]) - shift - (statistics.normalize(x[i]) * slope)) *
+                statistics.inverse_deviation;
+  }
+}
+
+// To fp32's precision. std::exp would keep the loop scalar, and so would a branch.
+TORCHFP8_VECTORIZED void sigmoids(const float* x, int64_t width, float* result) {
+  constexpr float kRounder = 0x1.8p23F;  // Adding it rounds to an integer, kept in the low bits.
+  constexpr float kLargestPower = 88.7F;
+  for (int64_t i = 0; i < width; ++i) {
+    // exp(-|x|) = 2^whole * exp(rest). The power of two is 0 where it would be subnormal.
+    const float power = -from_bits(smaller(magnitude(x[i]), to_bits(kLargestPower)));
+    const float rounded = (power * 1.44269504F) + kRounder;
+    const float whole = rounded - kRounder;
+    const float rest = (power - (whole * 0.693359375F)) + (whole * 2.12194440e-4F);
+    const float tail =
+        (1.0F / 24) + (rest * ((1.0F / 120) + (rest * ((1.0F / 720) + (rest * (1.0F / 5040))))));
+    const float series = 1 + (rest * (1 + (rest * (0.5F + (rest * ((1.0F / 6) + (rest * tail)))))));
+    const uint32_t exponent = larger(to_bits(rounded) + 127, to_bits(kRounder)) - to_bits(kRounder);
+    const float decay = series * from_bits(exponent << 23U);
+    const uint32_t negative = 0U - (to_bits(x[i]) >> 31U);
+    result[i] = from_bits((to_bits(decay) & negative) | (to_bits(1.0F) & ~negative)) / (1 + decay);
+  }
+}
+
+}  // namespace
+
+int64_t CpuKernels::norm_shares(const Matrix& x) const {
+  return thread_count(threads_, x.rows, x.rows * x.columns);
+}
+
+void CpuKernels::norm(const NormJob& job) const {
+  const int64_t width = job.x.columns;
+  const std::vector<float> weight = widened(job.weight, width, 1);
+  const std::vector<float> bias = widened(job.bias, width, 0);
+  Reporter::clear(job.report, job.x);
+  in_row_shares(threads_, job.x, [&](int /*share*/, int64_t begin, int64_t end) {
+    Row x(lanes_, job.x);
+    Row y(lanes_, job.x);
+    Reporter reporter(lanes_, job.x, job.report);
+    for (int64_t row = begin; row < end; ++row) {
+      float* values = y.data();
+      job.statistics[row] = normalize(x.read(job.x.data, row), width, job, values);
+      y.round_to(job.normalized_dtype);
+      for (int64_t i = 0; i < width; ++i) {
+        values[i] = (values[i] * weight[i]) + bias[i];
+      }
+      y.write(job.y, row);
+      reporter.add(row, values);
+    }
+    reporter.finish();
+  });
+}
+
+void CpuKernels::norm_backward(const NormBackwardJob& job) const {
+  const int64_t width = job.x.columns;
+  const std::vector<float> weight = widened(job.weight, width, 1);
+  in_row_shares(threads_, job.x, [&](int share, int64_t begin, int64_t end) {
+    Row inputs(lanes_, job.x);
+    Row grads(lanes_, job.x);
+    Row grad_x(lanes_, job.x);
+    std::vector<float> grad_weight(width);
+    std::vector<float> grad_bias(width);
+    for (int64_t row = begin; row < end; ++row) {
+      const float* x = inputs.read(job.x.data, row);
+      const float* grad = grads.read(job.grad_y, row);
+      const RowStatistics statistics = job.statistics[row];
+      norm_gradient(x, grad, weight.data(), width, statistics, job.centered, grad_x.data());
+      grad_x.write(job.grad_x, row);
+      for (int64_t i = 0; i < width; ++i) {
+        grad_weight[i] += grad[i] * statistics.normalize(x[i]);
+        grad_bias[i] += grad[i];
+      }
+    }
+    if (job.grad_weight_shares != nullptr) {
+      std::ranges::copy(grad_weight, job.grad_weight_shares + (share * width));
+    }
+    if (job.grad_bias_shares != nullptr) {
+      std::ranges::copy(grad_bias, job.grad_bias_shares + (share * width));
+    }
+  });
+}
+
+void CpuKernels::swiglu(const SwigluJob& job) const {
+  const int64_t width = job.gate.columns;
+  Reporter::clear(job.report, job.gate);
+  in_row_shares(threads_, job.gate, [&](int /*share*/, int64_t begin, int64_t end) {
+    Row gates(lanes_, job.gate);
+    Row ups(lanes_, job.gate);
+    Row y(lanes_, job.gate);
+    Reporter reporter(lanes_, job.gate, job.report);
+    for (int64_t row = begin; row < end; ++row) {
+      const float* gate = gates.read(job.gate.data, row);
+      float* values = y.data();
+      sigmoids(gate, width, values);
+      std::transform(values, values + width, gate, values, std::multiplies());
+      y.round_to(job.gate.dtype);
+      std::transform(values, values + width, ups.read(job.up, row), values, std::multiplies());
+      y.write(job.y, row);
+      reporter.add(row, values);
+    }
+    reporter.finish();
+  });
+}
+
+void CpuKernels::swiglu_backward(const SwigluBackwardJob& job) const {
+  const int64_t width = job.gate.columns;
+  Reporter::clear(job.gate_report, job.gate);
+  Reporter::clear(job.up_report, job.gate);
+  in_row_shares(threads_, job.gate, [&](int /*share*/, int64_t begin, int64_t end) {
+    Row gates(lanes_, job.gate);
+    Row ups(lanes_, job.gate);
+    Row grads(lanes_, job.gate);
+    Row grad_gate(lanes_, job.gate);
+    Row grad_up(lanes_, job.gate);
+    Reporter of_gate(lanes_, job.gate, job.gate_report);
+    Reporter of_up(lanes_, job.gate, job.up_report);
+    for (int64_t row = begin; row < end; ++row) {
+      const float* gate = gates.read(job.gate.data, row);
+      const float* up = ups.read(job.up, row);
+      const float* grad = grads.read(job.grad_y, row);
+      float* to_gate = grad_gate.data();
+      float* to_up = grad_up.data();
+      sigmoids(gate, width, to_up);
+#pragma omp simd
+      for (int64_t i = 0; i < width; ++i) {
+        to_gate[i] = grad[i] * up[i] * silu_slope(gate[i], to_up[i]);
+        to_up[i] = grad[i] * (gate[i] * to_up[i]);
+      }
+      grad_gate.write(job.grad_gate, row);
+      grad_up.write(job.grad_up, row);
+      of_gate.add(row, to_gate);
+      of_up.add(row, to_up);
+    }
+    of_gate.finish();
+    of_up.finish();
+  });
+}
+
+}  // namespace torchfp8::cpu

@@ -1,0 +1,261 @@
+// LayerNorm and RMSNorm. A team of whole warps holds one row in registers, eight columns to a
+// thread, and walks down the rows. Narrow rows put several teams in a block. Later rows are
+// prefetched, since no load is in flight while a team waits for its sums.
+// Traffic per element: forward reads one value and writes one; backward reads two and writes one.
+#include "cuda/kernels.h"
+#include "cuda/producer.cuh"
+
+namespace torchfp8::cuda {
+namespace {
+
+constexpr int kMostThreads = kWidestNorm / kOctet;
+constexpr int kUsualThreads = 512;
+// Every team writes a row of parameter gradients, so backward uses just enough to fill a GPU.
+constexpr int kBackwardBlocks = 256;
+
+struct Teams {
+  int size;  // In threads.
+  int per_block;
+
+  explicit Teams(const Matrix& x)
+      : size(round_up(ceil_div(static_cast<int>(x.columns), kOctet), kWarp)),
+        per_block(larger(1, kUsualThreads / size)) {}
+
+  int threads() const { return size * per_block; }
+  int64_t blocks(const Matrix& x, int at_most) const {
+    return smaller<int64_t>(at_most, ceil_div(x.rows, per_block));
+  }
+};
+
+struct NormShared {
+  // [turn][sum][warp]. The turns alternate, so that one barrier for each is enough.
+  float sums[2][2][kMostThreads / kWarp];
+  uint32_t amax[kMostThreads / kWarp];
+};
+
+// A block of 1,024 threads has too few registers for the bias gradient as well.
+struct BackwardShared : NormShared {
+  float grad_bias[kOctet][kMostThreads];
+};
+
+// A thread's place in its team.
+struct Member {
+  int team;
+  int first_warp;
+  int warps;
+  int turn = 0;
+
+  __device__ __forceinline__ explicit Member(const Teams& teams)
+      : team(static_cast<int>(threadIdx.x) / teams.size),
+        first_warp(team * teams.size / kWarp),
+        warps(teams.size / kWarp) {}
+
+  __device__ __forceinline__ int column() const {
+    return (static_cast<int>(threadIdx.x) - (first_warp * kWarp)) * kOctet;
+  }
+
+  // Replaces each value by its sum over the team. The whole block calls this together.
+  template <int kCount>
+  __device__ __forceinline__ void sum(float (&values)[kCount], NormShared& shared) {
+    const int lane = static_cast<int>(threadIdx.x) % kWarp;
+    turn ^= 1;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float of_warp = warp_sum(values[i]);
+      if (lane == 0) {
+        shared.sums[turn][i][threadIdx.x / kWarp] = of_warp;
+      }
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = warp_sum(lane < warps ? shared.sums[turn][i][first_warp + lane] : 0.0F);
+    }
+  }
+
+  __device__ __forceinline__ float sum(float value, NormShared& shared) {
+    float values[] = {value};
+    sum(values, shared);
+    return values[0];
+  }
+};
+
+// Zeros past the last column.
+template <class StripType>
+__device__ __forceinline__ void load_parameter(const Parameter& parameter, const StripType& strip,
+                                               float if_absent, float (&values)[kOctet]) {
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) {
+    values[i] = strip.has(i) ? parameter.at(strip.column + i, if_absent) : 0.0F;
+  }
+}
+
+template <Dtype kDtype>
+__device__ __forceinline__ void round_to(float (&values)[kOctet]) {
+  const Octet<kDtype> rounded = Octet<kDtype>::from(values);
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) {
+    values[i] = rounded[i];
+  }
+}
+
+// The variance is taken about the mean, in a second sum: E[x^2] - E[x]^2 would cancel.
+template <Dtype kDtype, class StripType>
+__device__ __forceinline__ RowStatistics statistics_of(const Octet<kDtype>& x, const NormJob& job,
+                                                       const StripType& strip, Member& member,
+                                                       NormShared& shared) {
+  const auto width = static_cast<float>(static_cast<int>(strip.width));
+  float mean = 0;
+  if (job.centered) {
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      mean += x[i];
+    }
+    mean = member.sum(mean, shared) / width;
+  }
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) {
+    squares += strip.has(i) ? (x[i] - mean) * (x[i] - mean) : 0.0F;
+  }
+  return {mean, rsqrtf((member.sum(squares, shared) / width) + job.epsilon)};
+}
+
+template <Dtype kDtype>
+__global__ void __launch_bounds__(kMostThreads) norm_kernel(const NormJob job, const Teams teams) {
+  TORCHFP8_SHARED(NormShared, shared);
+  Member member(teams);
+  const Strip<kDtype, true> strip{job.x.rows, job.x.columns, member.column()};
+  float weight[kOctet];
+  float bias[kOctet];
+  load_parameter(job.weight, strip, 1.0F, weight);
+  load_parameter(job.bias, strip, 0.0F, bias);
+
+  const int stride = static_cast<int>(gridDim.x) * teams.per_block;
+  int64_t row = (static_cast<int>(blockIdx.x) * teams.per_block) + member.team;
+  Reporter<kDtype> reporter;
+  strip.prefetch(job.x.data, row + stride);
+  // A team past the last row stays for the barriers.
+  for (; row - member.team < strip.rows; row += stride) {
+    const Octet<kDtype> x = strip.load(job.x.data, row);
+    strip.prefetch(job.x.data, row + (2 * stride));
+    const RowStatistics statistics = statistics_of(x, job, strip, member, shared);
+    if (row >= strip.rows) {
+      continue;
+    }
+    float values[kOctet];
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      values[i] = statistics.normalize(x[i]);
+    }
+    if (job.normalized_dtype == Dtype::kBFloat16) {
+      round_to<Dtype::kBFloat16>(values);
+    } else if (job.normalized_dtype == Dtype::kFloat16) {
+      round_to<Dtype::kFloat16>(values);
+    }
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      values[i] = strip.has(i) ? (values[i] * weight[i]) + bias[i] : 0.0F;
+    }
+    const Octet<kDtype> y = Octet<kDtype>::from(values);
+    strip.store(job.y, row, y);
+    reporter.add(job.report, row, y);
+    if (strip.column == 0) {
+      job.statistics[row] = statistics;
+    }
+  }
+
+  const uint32_t of_warp = warp_max(reporter.finish(job.report, strip));
+  if (threadIdx.x % kWarp == 0) {
+    shared.amax[threadIdx.x / kWarp] = of_warp;
+  }
+  __syncthreads();
+  const unsigned lane = threadIdx.x % kWarp;
+  report_block(job.report, warp_max(lane < blockDim.x / kWarp ? shared.amax[lane] : 0));
+}
+
+// With n the normalized row and g = grad_y * weight:
+// grad_x = (g - mean(g) - n * mean(g * n)) / deviation, and RMSNorm has no mean(g).
+template <Dtype kDtype>
+__global__ void __launch_bounds__(kMostThreads)
+    norm_backward_kernel(const NormBackwardJob job, const Teams teams) {
+  TORCHFP8_SHARED(BackwardShared, shared);
+  Member member(teams);
+  const Strip<kDtype, true> strip{job.x.rows, job.x.columns, member.column()};
+  float weight[kOctet];
+  load_parameter(job.weight, strip, 1.0F, weight);
+  float grad_weight[kOctet] = {};
+#pragma unroll
+  for (auto& of_threads : shared.grad_bias) {
+    of_threads[threadIdx.x] = 0;
+  }
+
+  const int share = (static_cast<int>(blockIdx.x) * teams.per_block) + member.team;
+  const int stride = static_cast<int>(gridDim.x) * teams.per_block;
+  const float per_column = 1.0F / static_cast<float>(static_cast<int>(strip.width));
+  for (int64_t row = share; row - member.team < strip.rows; row += stride) {
+    const Octet<kDtype> x = strip.load(job.x.data, row);
+    const Octet<kDtype> grad = strip.load(job.grad_y, row);
+    strip.prefetch(job.x.data, row + stride);
+    strip.prefetch(job.grad_y, row + stride);
+    const RowStatistics statistics = row < strip.rows ? job.statistics[row] : RowStatistics{0, 0};
+    float normalized[kOctet];
+    float values[kOctet];
+    float sums[2] = {};
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      normalized[i] = statistics.normalize(x[i]);
+      values[i] = grad[i] * weight[i];
+      sums[0] += values[i];
+      sums[1] += values[i] * normalized[i];
+      grad_weight[i] += grad[i] * normalized[i];
+      if (job.grad_bias_shares != nullptr) {
+        shared.grad_bias[i][threadIdx.x] += grad[i];
+      }
+    }
+    member.sum(sums, shared);
+    const float shift = job.centered ? sums[0] * per_column : 0.0F;
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      values[i] = (values[i] - shift - (normalized[i] * (sums[1] * per_column))) *
+                  statistics.inverse_deviation;
+    }
+    strip.store(job.grad_x, row, Octet<kDtype>::from(values));
+  }
+  const int64_t first = (share * strip.width) + strip.column;
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) {
+    if (job.grad_weight_shares != nullptr && strip.has(i)) {
+      job.grad_weight_shares[first + i] = grad_weight[i];
+    }
+    if (job.grad_bias_shares != nullptr && strip.has(i)) {
+      job.grad_bias_shares[first + i] = shared.grad_bias[i][threadIdx.x];
+    }
+  }
+}
+
+}  // namespace
+
+void CudaKernels::norm(const NormJob& job) const {
+  clear_lines(job.report, job.x, stream_);
+  const Teams teams(job.x);
+  with_dtype(job.x.dtype, [&]<Dtype kDtype>() {
+    launch(norm_kernel<kDtype>, teams.blocks(job.x, kAmaxCandidates), teams.threads(), stream_, job,
+           teams);
+  });
+}
+
+int64_t CudaKernels::norm_shares(const Matrix& x) const {
+  const Teams teams(x);
+  return teams.blocks(x, kBackwardBlocks) * teams.per_block;
+}
+
+void CudaKernels::norm_backward(const NormBackwardJob& job) const {
+  const Teams teams(job.x);
+  with_dtype(job.x.dtype, [&]<Dtype kDtype>() {
+    launch(norm_backward_kernel<kDtype>, teams.blocks(job.x, kBackwardBlocks), teams.threads(),
+           stream_, job, teams);
+  });
+}
+
+}  // namespace torchfp8::cuda
