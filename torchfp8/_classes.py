@@ -77,14 +77,14 @@ def wraps_class_forward(module: nn.Module) -> bool:
 
 
 def to_float8(module: nn.Module) -> None:
-    _swap(module, _converted)
+    swap(module, _converted)
 
 
 def from_float8(module: nn.Module) -> None:
-    _swap(module, _unconverted)
+    swap(module, _unconverted)
 
 
-def _swap(module: nn.Module, counterpart: Callable[[type], type]) -> None:
+def swap(module: nn.Module, counterpart: Callable[[type], type]) -> None:
     bound = [name for name, value in vars(module).items() if _is_class_forward(module, value)]
     module.__class__ = _rebased(type(module), counterpart)
     for name in bound:

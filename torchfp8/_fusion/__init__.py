@@ -2,10 +2,17 @@
 
 from torch import nn
 
+from torchfp8._fusion import producers, scopes
+
 
 def prepare(model: nn.Module, fuse: bool) -> None:
     """Runs after the layers are converted."""
+    if fuse:
+        producers.fuse(model)
+    scopes.install(model)
 
 
 def restore(model: nn.Module) -> None:
     """Undoes prepare()."""
+    scopes.remove(model)
+    producers.unfuse(model)

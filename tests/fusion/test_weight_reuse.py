@@ -1,0 +1,93 @@
+import gc
+
+import pytest
+import torch
+from fusion_support import PRESETS, Reads, assert_identical, converted, results
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torchfp8
+
+WEIGHT = (48, 32)
+
+
+def layer_pair(device, recipe="tensorwise"):
+    layer = nn.Linear(*WEIGHT[::-1], device=device)
+    return converted(layer, recipe), converted(layer, recipe)
+
+
+@pytest.mark.parametrize("recipe", PRESETS)
+def test_microbatches_cast_the_weight_once_with_the_same_results(device, recipe):
+    reusing, plain = layer_pair(device, recipe)
+    batches = torch.randn(4, 20, 32, device=device)
+    with Reads() as usual:
+        expected = [results(plain, x) for x in batches]
+    with torchfp8.reuse_weights(reusing), Reads() as reads:
+        actual = [results(reusing, x) for x in batches]
+    assert_identical(actual, expected)
+    assert (reads.casts[WEIGHT], usual.casts[WEIGHT]) == (1, 8)
+
+
+class WritesData(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.add_(parameter.grad, alpha=-0.1)
+
+
+def load_doubled(layer):
+    layer.load_state_dict({key: 2 * value for key, value in layer.state_dict().items()})
+
+
+def replace_data(layer):
+    layer.weight.data = 2 * layer.weight.data
+
+
+UPDATES = {
+    "plain": lambda layer: torch.optim.AdamW(layer.parameters(), 0.1, foreach=False).step(),
+    "foreach": lambda layer: torch.optim.AdamW(layer.parameters(), 0.1, foreach=True).step(),
+    "fused": lambda layer: torch.optim.AdamW(layer.parameters(), 0.1, fused=True).step(),
+    "through data": lambda layer: WritesData(layer.parameters()).step(),
+    "load_state_dict": load_doubled,
+    "init": lambda layer: nn.init.constant_(layer.weight, 0.25),
+    "new data": replace_data,
+    "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(3 * layer.weight)),
+}
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_any_update_invalidates(device, update):
+    reusing, plain = layer_pair(device)
+    x = torch.randn(20, 32, device=device)
+    before = results(plain, x)
+    UPDATES[update](plain)
+    with torchfp8.reuse_weights(reusing):
+        results(reusing, x)
+        UPDATES[update](reusing)
+        after = results(reusing, x)
+    assert_identical(after, results(plain, x))
+    assert not torch.equal(after[0], before[0])
+
+
+def test_the_casts_are_freed_when_the_block_ends(device):
+    casts = []
+
+    class NoteCasts(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func is torch.ops.torchfp8.quantize.default and args[0].shape == WEIGHT:
+                casts.append(StorageWeakRef(result[0].untyped_storage()))
+            return result
+
+    layer, _ = layer_pair(device)
+    with torchfp8.reuse_weights(layer):
+        with NoteCasts():
+            results(layer, torch.randn(20, 32, device=device))
+        gc.collect()
+        assert [cast.expired() for cast in casts] == [False]
+    assert casts[0].expired()
+
+
+def test_an_unconverted_model_is_refused():
+    with pytest.raises(ValueError, match="convert_to_float8"), torchfp8.reuse_weights(nn.ReLU()):
+        pass
