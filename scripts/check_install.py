@@ -182,7 +182,7 @@ ROUTES: dict[str, Callable[[Environment], str]] = {
     "editable": editable,
     "uv": with_uv,
     "no-nvcc": without_nvcc,
-    "newest-torch": partial(standard, kind="folder", isolated=True, torch="newest"),
+    "newest-torch": partial(standard, kind="sdist", isolated=True, torch="newest"),
     "upgrade": upgrade,
     "no-torch": without_torch,
 }

@@ -80,10 +80,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     _describe(device)
     _print_routes(device)
     failures = _count_failures("Against nn.Linear", _selfcheck.against_torch(device))
+    title = "Against the CPU"
     if device.type == "cpu":
-        print("\nThe device is the CPU, so there is no GPU result to compare with the CPU's.")
-    else:
-        failures += _count_failures("Against the CPU", _selfcheck.against_cpu(device))
+        title += " (itself, so this shows only that each operator runs and repeats)"
+    failures += _count_failures(title, _selfcheck.against_cpu(device))
     print(f"\nFailed checks: {failures}" if failures else "\nAll checks passed.")
     return int(failures > 0)
 

@@ -83,11 +83,21 @@ def test_converting_again_keeps_the_histories(make):
 
 @pytest.mark.parametrize("options", [{"bias": False}, {"elementwise_affine": False}])
 def test_a_norm_without_weight_or_bias_converts(make, options, device):
-    plain = nn.Sequential(nn.LayerNorm(20, **options), nn.Linear(20, 1)).to(device)
+    plain = nn.Sequential(nn.LayerNorm(24, **options), nn.Linear(24, 1)).to(device)
     model = make(weights_dtype=torch.float32).convert_module(copy.deepcopy(plain))
     assert is_converted_norm(model[0])
-    x = torch.randn(64, 20, device=device)
+    x = torch.randn(64, 24, device=device)
     assert 0 < (model(x) - plain(x)).norm() < 0.1 * plain(x).norm()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("norm", [nn.Identity(), nn.LayerNorm(7), nn.LayerNorm((5, 7))], ids=str)
+def test_no_shape_is_refused(make, norm, device):
+    plain = nn.Sequential(nn.Linear(3, 7), copy.deepcopy(norm), nn.Linear(7, 1)).to(device)
+    model = make(weights_dtype=torch.float32).convert_module(copy.deepcopy(plain))
+    assert [type(model[0]), type(model[2])] == [Float8Linear] * 2
+    x = torch.randn(13, 5, 3, device=device)
+    assert 0 < (model(x) - plain(x)).norm() < 0.15 * plain(x).norm()
 
 
 def test_a_model_that_the_user_converted_is_only_cast(make):
@@ -107,10 +117,9 @@ def test_replace_layers_false_only_casts(make):
 @pytest.mark.parametrize("replace_layers", [None, False, True])
 def test_module_init_context_converts_only_when_asked(make, replace_layers):
     with make(replace_layers=replace_layers).module_init_context():
-        model, alone, norm = network(), Linear(4, 4), nn.LayerNorm(4)
+        model, alone = network(), Linear(4, 4)
     converted = [isinstance(model[0], Float8Linear), isinstance(alone, Float8Linear)]
-    converted += [is_converted_norm(model[1]), is_converted_norm(norm)]
-    assert converted == [bool(replace_layers)] * 4
+    assert [*converted, is_converted_norm(model[1])] == [bool(replace_layers)] * 3
     assert alone.weight.dtype == torch.bfloat16
     assert (type(Linear(4, 4)), torch.get_default_dtype()) == (nn.Linear, torch.float32)
 

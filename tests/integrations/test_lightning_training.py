@@ -103,6 +103,23 @@ def test_fabric_trains_and_resumes(package, options, device, tmp_path):
     assert run_epochs(fabric, state, 3) == second
 
 
+def test_a_model_that_is_already_compiled_runs_in_fp8(device):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    model = module_class(TRAINERS[0])()
+    model.network = torch.compile(model.network, backend=backend, fullgraph=True)
+    make_trainer(TRAINERS[0], Float8Precision(**BF16), device, max_epochs=1).fit(model, batches())
+    fabric = lightning.Fabric(accelerator=device, devices=1, plugins=FabricFloat8Precision(**BF16))
+    torch.compiler.reset()
+    compiled = fabric.setup(torch.compile(network(), backend=backend, fullgraph=True))
+    fabric.backward(compiled(torch.ones(8, 32, device=device)).sum())
+    assert [code.count("torch.ops.torchfp8._linear") for code in graphs] == [3, 3]
+
+
 def test_loss_scaling_saves_gradients_that_fp16_would_flush(device):
     fabric, state = set_up(FABRICS[0], device, MIXED_FP16)
     run_epochs(fabric, state, 1, loss_weight=1e-8)

@@ -13,7 +13,8 @@ def test_the_report_describes_the_device_and_passes(device, capsys):
     assert main(["--device", device]) == 0
     report = capsys.readouterr().out
     assert torch.__version__ in report
-    assert ("Against the CPU" in report) == (device == "cuda")
+    assert ("Against the CPU (itself" in report) == (device == "cpu")
+    assert "\nswiglu " in report
     for name in PRESETS:
         assert f"\n{name} " in report
         assert f"linear {name} " in report
@@ -31,8 +32,6 @@ def test_the_comparison_runs_every_operator_that_has_a_kernel(device):
         if not check.name.startswith("linear"):  # A layer would hide an operator's own fault.
             with Recorder():
                 list(check.actual())
-        passed, finding = check.run()
-        assert passed, (check.name, finding)
     with_kernels = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
     ours = {name for name in with_kernels if name.startswith("torchfp8::")}
     assert "torchfp8::quantize" in ours
@@ -62,7 +61,8 @@ def test_a_mismatch_fails_and_later_checks_still_run(
         _selfcheck.Check("faulty", actual, expected, tolerance),
         _selfcheck.Check("sound", expected, expected, tolerance),
     ]
-    monkeypatch.setattr(_selfcheck, "against_torch", lambda device: checks)
+    monkeypatch.setattr(_selfcheck, "against_torch", lambda device: [])
+    monkeypatch.setattr(_selfcheck, "against_cpu", lambda device: checks)
     assert main(["--device", "cpu"]) == 1
     report = capsys.readouterr().out
     assert f"FAILED  {finding}" in report

@@ -12,7 +12,6 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.modules import module as registry
 
-from torchfp8 import _fusion
 from torchfp8._convert import convert_to_float8
 from torchfp8._layers import DTYPES, is_adapter, linear_layers
 from torchfp8._projection import projections
@@ -117,8 +116,6 @@ class Float8Plugin:
         for module in built.values():
             if linear_layers(module):
                 self._replace_layers(module)
-            else:
-                _fusion.prepare(module, fuse=True)  # A norm on its own.
 
     @contextmanager
     def forward_context(self) -> Iterator[None]:
@@ -161,7 +158,11 @@ class Float8Plugin:
             self.scaler.load_state_dict(state_dict["scaler"])
 
     def _replace_layers(self, module: nn.Module) -> None:
-        if not any(projections(module)):
+        if any(projections(module)):
+            return
+        with warnings.catch_warnings():
+            # This user did not ask to fuse, and a norm that is left alone computes the same.
+            warnings.filterwarnings("ignore", "fuse=True")
             convert_to_float8(module, self.recipe, filter_fn=_of_any_shape, fuse=True)
 
     def _live_models(self) -> list[nn.Module]:
