@@ -181,6 +181,15 @@ def test_double_backward_raises_an_error_that_says_so(model, x):
         torch.autograd.grad(model(x).sum(), x, create_graph=True)
 
 
+def test_higher_derivatives_work_with_fp8_switched_off(plain, model, x):
+    def derivatives(f):
+        [grad] = torch.autograd.grad(f(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), x), torch.func.jacrev(f)(x[0, 0].detach())
+
+    with torchfp8.autocast(enabled=False):
+        assert_same(derivatives(model), derivatives(plain))
+
+
 @pytest.mark.parametrize("shape", [(32,), (0, 32), (2, 0, 32), (1, 2, 3, 32)])
 def test_any_leading_dimensions(device, plain, model, shape):
     x = torch.randn(shape, device=device)

@@ -75,6 +75,12 @@ def test_hooks_attributes_and_modes_survive(device):
     assert not layer._forward_hooks
 
 
+def test_state_dict_hooks_survive(device):
+    model = mlp(device)
+    model[0].register_state_dict_post_hook(lambda _, state, *__: state.update(extra=1))
+    assert torchfp8.convert_to_float8(model).state_dict()["extra"] == 1
+
+
 def test_a_root_linear_converts(device):
     layer, x = nn.Linear(32, 16, device=device), torch.randn(4, 32, device=device)
     assert torchfp8.convert_to_float8(layer) is layer

@@ -118,6 +118,15 @@ def test_a_router_keeps_its_forward(device):
     assert scores.count_nonzero() == 4
 
 
+def test_mambas_uncalled_projection_is_skipped(device):
+    config = transformers.MambaConfig(**TEXT, time_step_rank=16)
+    model = converted_copy(transformers.MambaModel(config).to(device))
+    with torchfp8.monitor(model) as report:
+        model(torch.tensor([[5, 6]], device=device))
+    assert report.uncalled == []
+    assert "reads its weight" in reasons(model)["layers.0.mixer.dt_proj"]
+
+
 def test_generate(device):
     model, prompt = converted_copy(build("gpt2", device)), torch.tensor([[5, 6]], device=device)
     tokens = model.generate(prompt, max_new_tokens=3, min_new_tokens=3, pad_token_id=0)
