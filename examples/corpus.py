@@ -31,7 +31,7 @@ def read_text(path: Path | None = None) -> str:
             f"{path} is not UTF-8 ({error.reason} at byte {error.start}). Save it as UTF-8."
         ) from error
     if "\0" in text:  # Binary data and UTF-16 can be valid UTF-8.
-        raise CorpusError(f"{path} holds NUL bytes, as UTF-16 does. Save it as UTF-8.")
+        raise CorpusError(f"{path} holds NUL bytes. Save it as UTF-8 text without them.")
     return text
 
 
