@@ -31,6 +31,22 @@ class AmaxState:
                 self.seen = self.seen.to(device)
                 self.pending = self.pending.to(device)
 
+    def settled_history(self) -> Tensor:
+        """A copy of the history as the next forward will leave it."""
+        history = self.history.clone()
+        ops._advance_history(history, self.seen.clone(), self.pending, True, 0.0)
+        return history
+
+    def restore(self, history: Tensor | None) -> None:
+        """Replaces the history, or empties it. In place, since CUDA graphs hold its address."""
+        with torch.no_grad():
+            if history is None:
+                self.history.zero_()
+            else:
+                self.history.copy_(history)
+        self.seen.zero_()
+        self.pending.zero_()
+
     def begin_step(self, settings: History) -> Tensor:
         """Takes in what backward has recorded, and returns the amaxes to scale by."""
         algo = settings.amax_compute_algo
