@@ -1,6 +1,4 @@
 // The operators that measure amaxes and turn them into scales.
-#include <ATen/ops/empty.h>
-
 #include "core/history.h"
 #include "core/recipe.h"
 #include "ops/device.h"
@@ -10,7 +8,7 @@ namespace torchfp8::ops {
 namespace {
 
 Tensor empty_floats(c10::SymIntArrayRef size, const Tensor& like) {
-  return at::empty_symint(size, like.options().dtype(at::kFloat));
+  return allocate(size, at::kFloat, like);
 }
 
 // Fills `result`, which `rows` and `columns` point into.

@@ -24,6 +24,8 @@ QuantizeResult quantize(const Tensor& x, OptionalText rows, OptionalText columns
                         bool block_amax, bool column_sums);
 Tensor dequantize(const Tensor& data, const Tensor& scale, std::string_view scaling,
                   at::ScalarType dtype);
+// dequantize(), for an operand that has been checked.
+Tensor decoded(const Fp8& x, at::ScalarType dtype);
 
 Tensor scaled_mm(const Tensor& a, const Tensor& a_scale, std::string_view a_scaling,
                  const Tensor& b, const Tensor& b_scale, std::string_view b_scaling,

@@ -1,6 +1,4 @@
 // The operators that convert to and from FP8.
-#include <ATen/ops/empty.h>
-
 #include "core/recipe.h"
 #include "ops/device.h"
 #include "ops/operators.h"
@@ -13,7 +11,7 @@ SymInt tiles_in(const SymInt& lines, const SymInt& depth, Tile tile) {
 }
 
 Tensor empty_data(const Tensor& x, const SymInt& lines, const SymInt& depth, Format format) {
-  return at::empty_symint({padded(lines), padded(depth)}, x.options().dtype(torch_dtype(format)));
+  return allocate({padded(lines), padded(depth)}, torch_dtype(format), x);
 }
 
 // One orientation of `quantize`: its outputs, and the amax that it scales by.
@@ -37,8 +35,7 @@ struct Side {
       }
     }
     out.data = empty_data(x, lines, depth, out.scaling.format);
-    out.scale = at::empty_symint({scale_count(out.scaling, lines, depth)},
-                                 x.options().dtype(scale_dtype(out.scaling)));
+    out.scale = allocate({scale_count(out.scaling, lines, depth)}, scale_dtype(out.scaling), x);
   }
 
   bool lacks_amax(Tile tile) const {
@@ -104,14 +101,13 @@ QuantizeResult quantize(const Tensor& x, OptionalText rows_text, OptionalText co
   const SymInt width = column_count(x.sym_sizes());
   Side rows(x, height, width, rows_text, rows_amax, "rows_amax");
   Side columns(x, width, height, columns_text, columns_amax, "columns_amax");
-  const at::TensorOptions floats = x.options().dtype(at::kFloat);
   Tensor block_amax;
   if (wants_block_amax) {
-    block_amax = at::empty_symint({ceil_div(height, kBlock) * ceil_div(width, kBlock)}, floats);
+    block_amax = allocate({ceil_div(height, kBlock) * ceil_div(width, kBlock)}, at::kFloat, x);
   }
   Tensor column_sums;
   if (wants_column_sums) {
-    column_sums = at::empty_symint({ceil_div(height, kBlock), width}, floats);
+    column_sums = allocate({ceil_div(height, kBlock), width}, at::kFloat, x);
   }
 
   on_device(x.device(), [&](const Kernels& kernels) {
@@ -144,7 +140,7 @@ Tensor cast(const Tensor& x, const Tensor& multiplier, std::string_view scaling_
   const SymInt width = column_count(x.sym_sizes());
   check_floats(multiplier, "multiplier", x);
   check_count(multiplier, "multiplier", tiles_in(height, width, scaling.tile));
-  Tensor result = at::empty_symint(x.sym_sizes(), x.options().dtype(torch_dtype(scaling.format)));
+  Tensor result = allocate(x.sym_sizes(), torch_dtype(scaling.format), x);
   on_device(x.device(), [&](const Kernels& kernels) {
     if (x.numel() == 0) {
       return;
@@ -170,16 +166,20 @@ Tensor dequantize(const Tensor& data, const Tensor& scale, std::string_view scal
                   at::ScalarType dtype) {
   const Fp8 x{.data = data, .scale = scale, .scaling = parse_scaling(scaling)};
   x.check("data");
+  return decoded(x, dtype);
+}
+
+Tensor decoded(const Fp8& x, at::ScalarType dtype) {
   const Dtype wanted = checked_dtype(dtype, "dtype");
-  Tensor result = at::empty_symint(data.sym_sizes(), data.options().dtype(dtype));
-  on_device(data.device(), [&](const Kernels& kernels) {
-    if (data.numel() == 0) {
+  Tensor result = allocate(x.data.sym_sizes(), dtype, x.data);
+  on_device(x.data.device(), [&](const Kernels& kernels) {
+    if (x.data.numel() == 0) {
       return;
     }
     if (kernels.dequantizes_to(wanted)) {
       kernels.dequantize(x.pack().view(), writable<void>(result), wanted);
     } else {
-      result.copy_(dequantize(data, scale, scaling, at::kFloat));
+      result.copy_(decoded(x, at::kFloat));
     }
   });
   return result;

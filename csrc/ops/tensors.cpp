@@ -1,5 +1,7 @@
 #include "ops/tensors.h"
 
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 
 #include "core/recipe.h"
@@ -58,6 +60,13 @@ void refuse_double_backward() {
       !c10::GradMode::is_enabled(),
       "FP8 layers do not support double backward (create_graph=True). Run this forward under "
       "torchfp8.autocast(enabled=False), or leave the layer unconverted.");
+}
+
+Tensor allocate(c10::SymIntArrayRef size, at::ScalarType dtype, const Tensor& beside) {
+  if (beside.is_cpu()) {  // Two dispatches would cost more than the allocation.
+    return at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(size), dtype);
+  }
+  return at::empty_symint(size, beside.options().dtype(dtype));
 }
 
 at::ScalarType torch_dtype(Format format) {

@@ -32,6 +32,9 @@ void check_gemm_sides(c10::SymIntArrayRef sides);
 // Every backward calls this first.
 void refuse_double_backward();
 
+// An uninitialised, contiguous tensor on the device of `beside`. Only kernels may call it.
+Tensor allocate(c10::SymIntArrayRef size, at::ScalarType dtype, const Tensor& beside);
+
 at::ScalarType torch_dtype(Format format);
 at::ScalarType scale_dtype(const Scaling& scaling);
 
