@@ -8,6 +8,7 @@ from torchfp8._layers import large_enough
 from torchfp8._linear import Float8Linear
 from torchfp8._matmul import scaled_mm
 from torchfp8._monitor import monitor
+from torchfp8._parallel import precompute_scales
 from torchfp8._recipe import Recipe
 from torchfp8._reuse import reuse_weights
 from torchfp8._scaling import Scaling
@@ -26,6 +27,7 @@ __all__ = [
     "load_scaling_state_dict",
     "large_enough",
     "monitor",
+    "precompute_scales",
     "quantize",
     "reuse_weights",
     "scaled_mm",

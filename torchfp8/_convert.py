@@ -50,7 +50,7 @@ def convert_to_float8(
         )
     for layer in layers:
         _convert(layer, chosen)
-    _parallel.prepare(model, fsdp_all_gather)
+    _parallel.prepare(model, [layer.module for layer in layers], fsdp_all_gather)
     _fusion.prepare(model, fuse)
     return model
 
@@ -60,6 +60,7 @@ def convert_from_float8(model: Model) -> Model:
     layers = [layer for layer in linear_layers(model) if isinstance(layer.module, Converted)]
     for layer in layers:
         _check_restorable(layer)
+    _parallel.check_restorable(model)
     _fusion.restore(model)
     _parallel.restore(model)
     for layer in layers:

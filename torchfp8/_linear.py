@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from torchfp8 import _parallel
 from torchfp8._nested import project_nested
 from torchfp8._projection import Projection
 from torchfp8._recipe import Recipe, as_recipe
@@ -26,6 +27,11 @@ class Converted(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe.name}"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            _parallel.on_new_weight(self, value)
+        super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)

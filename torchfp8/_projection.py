@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from torchfp8 import _parallel
 from torchfp8._autocast import current_setting
 from torchfp8._history import AmaxState
 from torchfp8._native import ops
 from torchfp8._recipe import History, Recipe
+from torchfp8._sharing import Sharing
 
 ATTRIBUTE = "_float8"
 # With a history's length, names the state that a layer keeps for a recipe of autocast's.
@@ -34,6 +34,7 @@ class Projection:
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         self.recipe = recipe
         self.observer: Observer | None = None
+        self.sharing = Sharing(self)
         self.amax_state: AmaxState | None = None
         if recipe.history is not None:
             self.amax_state = AmaxState(recipe.history.amax_history_len, device)
@@ -41,13 +42,13 @@ class Projection:
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         recipe = self.recipe_in_effect()
         if recipe is None:
-            return functional.linear(input, weight, bias)
+            return _parallel.high_precision_linear(self.sharing, input, weight, bias)
         step = pending = None
         if recipe.history is not None and not input.is_meta:
             state = self.state_for(recipe.history, input.device)
             step, pending = state.begin_step(recipe.history), state.pending
-        if _parallel.is_involved(self, input, weight):
-            output = _parallel.linear(self, input, weight, bias, recipe, step, pending)
+        if _parallel.is_involved(self.sharing, input, weight, step):
+            output = _parallel.linear(self.sharing, input, weight, bias, recipe, step, pending)
         else:
             output = ops._linear.default(
                 input, weight, bias, recipe.text, step, pending, torch.compiler.is_compiling()
