@@ -11,6 +11,12 @@ namespace {
 constexpr int kCacheLine = 64;
 constexpr std::array<float, kBlock> kZeros{};
 
+uint32_t supplied_tensor_amax(const Orientation& side) {
+  return side.amax != nullptr && side.scaling.tile.is_tensor()
+             ? largest_magnitude(side.amax, side.candidates)
+             : 0;
+}
+
 // One thread's working memory and its steps.
 class BlockQuantizer {
  public:
@@ -38,12 +44,6 @@ class BlockQuantizer {
   }
 
  private:
-  static uint32_t supplied_tensor_amax(const Orientation& side) {
-    return side.amax != nullptr && side.scaling.tile.is_tensor()
-               ? largest_magnitude(side.amax, side.candidates)
-               : 0;
-  }
-
   static bool measures_square(const Orientation& side) {
     return side.measures() && side.scaling.tile.is_square();
   }
@@ -200,9 +200,44 @@ void clear_line_amax(const Orientation& side, int64_t lines) {
   }
 }
 
+// With one known scale for each row and nothing to transpose, blocks would only break the stream.
+bool can_stream(const QuantizeJob& job) {
+  return job.rows.data != nullptr && !job.rows.measures() && job.rows.scaling.tile.spans_axis() &&
+         !job.columns.wanted() && job.block_amax == nullptr && job.column_sums == nullptr;
+}
+
+void stream_rows(const QuantizeJob& job, const Lanes& lanes, int64_t begin, int64_t end) {
+  constexpr int kRun = 512;
+  const Orientation& side = job.rows;
+  const Extent extent{.lines = job.x.rows, .depth = job.x.columns};
+  const uint32_t tensor_amax = supplied_tensor_amax(side);
+  alignas(kCacheLine) std::array<float, kRun> buffer;
+  for (int64_t row = begin; row < end; ++row) {
+    const float multiplier = settle_run(side, extent, row, 0, tensor_amax);
+    const bool is_padding = row >= extent.lines;
+    if (is_padding) {
+      buffer.fill(0);
+    }
+    for (int64_t column = 0; column < extent.depth; column += kRun) {
+      const int64_t count = std::min<int64_t>(kRun, extent.depth - column);
+      const float* values =
+          is_padding ? buffer.data() : read_run(lanes, job.x, row, column, count, buffer.data());
+      lanes.encode(values, padded(count), &multiplier, false, side.scaling.format,
+                   side.data + (row * padded(extent.depth)) + column);
+    }
+  }
+}
+
 }  // namespace
 
 void CpuKernels::quantize(const QuantizeJob& job) const {
+  if (can_stream(job)) {
+    const int64_t rows = padded(job.x.rows);
+    in_shares(
+        thread_count(threads_, rows, job.x.rows * job.x.columns), rows,
+        [&](int /*share*/, int64_t begin, int64_t end) { stream_rows(job, lanes_, begin, end); });
+    return;
+  }
   clear_line_amax(job.rows, job.x.rows);
   clear_line_amax(job.columns, job.x.columns);
   const int64_t blocks = ceil_div(job.x.rows, kBlock) * ceil_div(job.x.columns, kBlock);

@@ -3,6 +3,9 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
+#include <sys/mman.h>
+
+#include <memory>
 
 #include "core/recipe.h"
 #include "cuda/gemm_plan.h"
@@ -63,10 +66,19 @@ void refuse_double_backward() {
 }
 
 Tensor allocate(c10::SymIntArrayRef size, at::ScalarType dtype, const Tensor& beside) {
-  if (beside.is_cpu()) {  // Two dispatches would cost more than the allocation.
-    return at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(size), dtype);
+  if (!beside.is_cpu()) {
+    return at::empty_symint(size, beside.options().dtype(dtype));
   }
-  return at::empty_symint(size, beside.options().dtype(dtype));
+  // Two dispatches would cost more than a small allocation.
+  Tensor result = at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(size), dtype);
+  // Faulting in small pages would cost more than filling a large one. It is only advice.
+  constexpr size_t kHugePage = size_t{2} << 20U;
+  void* start = result.mutable_data_ptr();
+  size_t bytes = result.nbytes();
+  if (std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+  return result;
 }
 
 at::ScalarType torch_dtype(Format format) {
