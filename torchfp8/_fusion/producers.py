@@ -30,8 +30,6 @@ _TORCH_NORMS: dict[Any, type] = {
 
 
 def fuse(model: nn.Module) -> None:
-    if not any(_converted_in(model)):
-        return
     found, unsuited = False, []
     for name, module, consumer in _candidates(model):
         if consumer is None:
@@ -47,7 +45,7 @@ def fuse(model: nn.Module) -> None:
             f"{_C.WIDEST_NORM}.",
             stacklevel=4,
         )
-    elif not found:
+    elif not found and any(True for _ in _converted_in(model)):
         warnings.warn(
             f"fuse=True found no LayerNorm, RMSNorm or SwiGLU MLP in this {type(model).__name__} "
             "whose arithmetic it knows, so nothing was fused.",
