@@ -1,0 +1,90 @@
+// What cuda/platform.cuh provides, for a host compiler. With it the real kernels and their
+// launchers compile as C++ and run on fibers. The number formats are still CUDA's own headers.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <source_location>
+
+#include "harness/scheduler.h"
+
+// NOLINTBEGIN(bugprone-reserved-identifier, bugprone-macro-parentheses): these names are CUDA's.
+#undef __forceinline__
+#define __forceinline__ inline
+#undef __launch_bounds__
+#define __launch_bounds__(...)
+
+#define TORCHFP8_SHARED(Type, name) \
+  Type& name = *static_cast<Type*>(::torchfp8::harness::shared_memory(sizeof(Type)))
+#define TORCHFP8_GRID_CONSTANT
+
+namespace torchfp8::cuda {
+
+using harness::blockDim;
+using harness::blockIdx;
+using harness::gridDim;
+using harness::threadIdx;
+
+inline void __syncthreads(std::source_location where = std::source_location::current()) {
+  harness::wait_for_block(where);
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned lanes, T value, int distance,
+                  std::source_location where = std::source_location::current()) {
+  return std::bit_cast<T>(
+      harness::exchange_in_warp(lanes, std::bit_cast<uint32_t>(value), distance, where));
+}
+
+inline uint32_t __vmaxu2(uint32_t a, uint32_t b) {
+  return std::max(a & 0xffff0000U, b & 0xffff0000U) | std::max(a & 0xffffU, b & 0xffffU);
+}
+// NOLINTEND(bugprone-reserved-identifier, bugprone-macro-parentheses)
+
+inline float rsqrtf(float value) { return 1.0F / std::sqrt(value); }
+
+// Only one fiber runs at a time.
+inline void atomicMax(uint32_t* address, uint32_t value) { *address = std::max(*address, value); }
+
+inline uint32_t warp_max(uint32_t value,
+                         std::source_location where = std::source_location::current()) {
+  return harness::max_in_warp(value, where);
+}
+
+// A read, so that a sanitizer checks the address.
+inline void prefetch_global(const void* address) {
+  [[maybe_unused]] const char byte = *static_cast<const volatile char*>(address);
+}
+
+template <class T>
+T load_global(const T* address) {
+  harness::traffic.loaded += sizeof(T);
+  return *address;
+}
+
+template <class T>
+void store_global(T* address, T value) {
+  harness::traffic.stored += sizeof(T);
+  *address = value;
+}
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, cudaStream_t /*stream*/,
+            const Arguments&... arguments) {
+  harness::run_grid(blocks, threads, [&] { kernel(arguments...); });
+}
+
+inline void clear(void* address, size_t bytes, cudaStream_t /*stream*/) {
+  ++harness::traffic.clears;
+  std::memset(address, 0, bytes);
+}
+
+}  // namespace torchfp8::cuda

@@ -1,0 +1,20 @@
+// Takes the place of csrc/ops/device.cpp: CPU tensors go to the CUDA kernels, on the harness.
+#include "ops/device.h"
+
+#include "support/backend.h"
+
+namespace torchfp8::ops {
+
+void on_device(c10::Device device, c10::function_ref<void(const Kernels&)> work) {
+  if (device.is_cpu()) {
+    work(*test::backends().back().kernels);
+  }
+}
+
+cuda::Hardware hardware_of(c10::Device /*device*/) { return test::gemm_libraries()[0].hardware; }
+
+bool run_cublaslt(c10::Device /*device*/, const cuda::GemmPlan& plan) {
+  return test::gemm_libraries()[0].run(plan);
+}
+
+}  // namespace torchfp8::ops

@@ -1,0 +1,45 @@
+// Norms and SwiGLU from their definitions, in doubles. Each result comes with the most that fp32
+// arithmetic, and then rounding to the output's dtype, may move it.
+#pragma once
+
+#include <utility>
+
+#include "support/reference.h"
+
+namespace torchfp8::test::reference {
+
+struct Approximation {
+  Floats values;
+  Floats bounds;
+};
+
+struct NormGradients {
+  Approximation x;
+  Approximation weight;
+  Approximation bias;
+};
+
+struct Norm {
+  Values x;
+  Floats weight;  // Empty if absent, as is the bias.
+  Floats bias;
+  bool centered;
+  Dtype dtype;
+  Dtype normalized_dtype = Dtype::kFloat32;
+  float epsilon = 1e-3F;
+
+  Approximation forward() const;
+  NormGradients backward(const Values& grad) const;
+};
+
+struct Swiglu {
+  Values gate;
+  Values up;
+  Dtype dtype;
+
+  Approximation forward() const;
+  // The gradients of gate and of up.
+  std::pair<Approximation, Approximation> backward(const Values& grad) const;
+};
+
+}  // namespace torchfp8::test::reference

@@ -1,0 +1,243 @@
+// Norms and SwiGLU against their definitions, evaluated in doubles.
+#include <catch2/catch_test_macros.hpp>
+#include <cmath>
+
+#include "support/inputs.h"
+#include "support/producer_reference.h"
+
+namespace torchfp8::test {
+namespace {
+
+using reference::Approximation;
+
+enum class Report : uint8_t { kNone, kTensor, kLines };
+constexpr std::array kReports{Report::kNone, Report::kTensor, Report::kLines};
+
+// A matrix for a kernel to write, and the amaxes that it reports of it.
+class Output {
+ public:
+  Output(const Backend& backend, const Matrix& shape, Report report = Report::kNone)
+      : shape_(shape),
+        data_(backend, shape.rows * shape.columns * element_bytes(shape.dtype)),
+        candidates_(backend, report == Report::kTensor ? kAmaxCandidates : 0),
+        lines_(backend, report == Report::kLines ? shape.rows + shape.columns : 0) {}
+
+  void* data() const { return data_.data(); }
+  AmaxReport report() const { return {.candidates = candidates_.data(), .lines = lines_.data()}; }
+
+  // The amaxes must be exactly those of the values as they were stored.
+  void check(const char* name, const Approximation& expected) const {
+    CAPTURE(name);
+    const Values stored{shape_.rows, shape_.columns, reference::unpack(data_.read(), shape_.dtype)};
+    CHECK(difference(stored.elements, expected.values, expected.bounds) == "");
+    if (candidates_.size() > 0) {
+      CHECK(difference(Floats{reference::amax(candidates_.read())},
+                       Floats{reference::amax(stored.elements)}) == "");
+    }
+    if (lines_.size() > 0) {
+      Floats amaxes = reference::tile_amaxes(stored, {1, 0});
+      const Floats of_columns = reference::tile_amaxes(stored.transposed(), {1, 0});
+      amaxes.insert(amaxes.end(), of_columns.begin(), of_columns.end());
+      CHECK(difference(lines_.read(), amaxes) == "");
+    }
+  }
+
+ private:
+  Matrix shape_;
+  Buffer<uint8_t> data_;
+  Buffer<float> candidates_;
+  Buffer<float> lines_;
+};
+
+void check_sum_of_shares(const char* name, const Buffer<float>& shares,
+                         const Approximation& expected) {
+  CAPTURE(name);
+  std::vector<double> sums(expected.values.size());
+  size_t index = 0;
+  for (const float share : shares.read()) {
+    sums[index++ % sums.size()] += share;
+  }
+  CHECK(difference(Floats(sums.begin(), sums.end()), expected.values, expected.bounds) == "");
+}
+
+void check_norm(const reference::Norm& norm, Report report, Dtype parameter_dtype) {
+  const Values grad = random_values(norm.x.rows, norm.x.columns, norm.dtype, 1);
+  const Approximation expected_y = norm.forward();
+  const reference::NormGradients expected = norm.backward(grad);
+  for (const Backend& backend : backends()) {
+    CAPTURE(backend.name, norm.x.rows, norm.x.columns, norm.dtype, norm.centered, report);
+    const Stored x(backend, norm.x, norm.dtype);
+    const Buffer<uint8_t> weight(backend, reference::pack(norm.weight, parameter_dtype));
+    const Buffer<uint8_t> bias(backend, reference::pack(norm.bias, parameter_dtype));
+    const Buffer<RowStatistics> statistics(backend, norm.x.rows);
+    const Output y(backend, x.matrix, report);
+    backend.kernels->norm({.x = x.matrix,
+                           .weight = {weight.data(), parameter_dtype},
+                           .bias = {bias.data(), parameter_dtype},
+                           .epsilon = norm.epsilon,
+                           .centered = norm.centered,
+                           .normalized_dtype = norm.normalized_dtype,
+                           .y = y.data(),
+                           .statistics = statistics.data(),
+                           .report = y.report()});
+    y.check("y", expected_y);
+
+    const int64_t shares = backend.kernels->norm_shares(x.matrix) * norm.x.columns;
+    const Stored grad_y(backend, grad, norm.dtype);
+    const Output grad_x(backend, x.matrix);
+    const Buffer<float> grad_weight(backend, norm.weight.empty() ? 0 : shares);
+    const Buffer<float> grad_bias(backend, norm.bias.empty() ? 0 : shares);
+    backend.kernels->norm_backward({.x = x.matrix,
+                                    .grad_y = grad_y.matrix.data,
+                                    .weight = {weight.data(), parameter_dtype},
+                                    .centered = norm.centered,
+                                    .statistics = statistics.data(),
+                                    .grad_x = grad_x.data(),
+                                    .grad_weight_shares = grad_weight.data(),
+                                    .grad_bias_shares = grad_bias.data()});
+    grad_x.check("grad_x", expected.x);
+    if (!norm.weight.empty()) {
+      check_sum_of_shares("grad_weight", grad_weight, expected.weight);
+    }
+    if (!norm.bias.empty()) {
+      check_sum_of_shares("grad_bias", grad_bias, expected.bias);
+    }
+  }
+}
+
+// With a weight and a bias that are exact in `dtype`.
+reference::Norm random_norm(Extent shape, Dtype dtype, bool centered) {
+  return {.x = random_values(shape.lines, shape.depth, dtype),
+          .weight = random_values(1, shape.depth, dtype, 2).elements,
+          .bias = random_values(1, shape.depth, dtype, 3).elements,
+          .centered = centered,
+          .dtype = dtype};
+}
+
+void check_swiglu(const Values& gates, Dtype dtype, Report report,
+                  Storage storage = Storage::kDense) {
+  const reference::Swiglu swiglu{gates, random_values(gates.rows, gates.columns, dtype, 1), dtype};
+  const Values grads = random_values(gates.rows, gates.columns, dtype, 2);
+  const Approximation expected_y = swiglu.forward();
+  const auto [expected_gate, expected_up] = swiglu.backward(grads);
+  for (const Backend& backend : backends()) {
+    CAPTURE(backend.name, gates.rows, gates.columns, dtype, report, storage);
+    const Stored gate(backend, gates, dtype);
+    const Stored up(backend, swiglu.up, dtype, storage);
+    const Output y(backend, gate.matrix, report);
+    backend.kernels->swiglu(
+        {.gate = gate.matrix, .up = up.matrix.data, .y = y.data(), .report = y.report()});
+    y.check("y", expected_y);
+
+    const Stored grad_y(backend, grads, dtype);
+    const Output grad_gate(backend, gate.matrix, report);
+    const Output grad_up(backend, gate.matrix, report);
+    backend.kernels->swiglu_backward({.gate = gate.matrix,
+                                      .up = up.matrix.data,
+                                      .grad_y = grad_y.matrix.data,
+                                      .grad_gate = grad_gate.data(),
+                                      .grad_up = grad_up.data(),
+                                      .gate_report = grad_gate.report(),
+                                      .up_report = grad_up.report()});
+    grad_gate.check("grad_gate", expected_gate);
+    grad_up.check("grad_up", expected_up);
+  }
+}
+
+}  // namespace
+
+TEST_CASE("norms match their definition on ragged shapes", "[producers][short]") {
+  // One thread, part of a warp, several teams of three warps, one team, and the widest row.
+  size_t turn = 0;
+  for (const Extent shape : {Extent{1, 8}, {19, 72}, {7, 520}, {3, 4104}, {2, kWidestNorm}}) {
+    for (const Dtype dtype : kDtypes) {
+      for (const bool centered : {false, true}) {
+        check_norm(random_norm(shape, dtype, centered), kReports[turn++ % kReports.size()], dtype);
+      }
+    }
+    ++turn;
+  }
+}
+
+TEST_CASE("norms cover more rows than the grid has teams", "[producers]") {
+  check_norm(random_norm({16411, 8}, Dtype::kBFloat16, true), Report::kLines, Dtype::kBFloat16);
+  check_norm(random_norm({4101, 264}, Dtype::kFloat32, false), Report::kTensor, Dtype::kFloat32);
+}
+
+TEST_CASE("a norm's weight and bias may be absent, or of another dtype", "[producers][short]") {
+  for (const bool has_weight : {false, true}) {
+    for (const bool has_bias : {false, true}) {
+      reference::Norm norm = random_norm({5, 40}, Dtype::kBFloat16, true);
+      norm.weight.resize(has_weight ? 40 : 0);
+      norm.bias.resize(has_bias ? 40 : 0);
+      check_norm(norm, Report::kTensor, Dtype::kFloat32);
+    }
+  }
+}
+
+TEST_CASE("Llama's norm rounds before it applies the weight", "[producers]") {
+  for (const Dtype normalized_dtype : {Dtype::kBFloat16, Dtype::kFloat16}) {
+    for (const Dtype dtype : {Dtype::kFloat32, normalized_dtype}) {
+      reference::Norm norm = random_norm({9, 136}, dtype, false);
+      norm.bias.clear();
+      norm.normalized_dtype = normalized_dtype;
+      check_norm(norm, Report::kLines, dtype);
+    }
+  }
+}
+
+TEST_CASE("a norm survives a large mean, zeros, infinity and NaN", "[producers]") {
+  for (const bool centered : {false, true}) {
+    reference::Norm norm = random_norm({6, 264}, Dtype::kFloat32, centered);
+    for (int64_t column = 0; column < norm.x.columns; ++column) {
+      norm.x.at(0, column) += 4096;
+      norm.x.at(1, column) = 0;
+    }
+    check_norm(norm, Report::kLines, Dtype::kFloat32);
+    for (const float special : {NAN, -HUGE_VALF}) {
+      CAPTURE(special);
+      norm.x.at(4, 260) = special;
+      check_norm(norm, Report::kTensor, Dtype::kFloat32);
+      check_norm(norm, Report::kLines, Dtype::kFloat32);
+    }
+  }
+}
+
+TEST_CASE("SwiGLU matches its definition on ragged shapes", "[producers][short]") {
+  for (const auto [rows, columns] : {Extent{1, 1}, {5, 13}, {3, 256}, {11, 264}, {2, 777}}) {
+    for (const Dtype dtype : kDtypes) {
+      for (const Report report : kReports) {
+        check_swiglu(random_values(rows, columns, dtype), dtype, report);
+      }
+    }
+  }
+  check_swiglu(random_values(3, 64), Dtype::kFloat32, Report::kLines, Storage::kMisaligned);
+}
+
+TEST_CASE("SwiGLU covers more rows, and more columns, than the grid has warps", "[producers]") {
+  constexpr Dtype kDtype = Dtype::kBFloat16;
+  check_swiglu(random_values(8201, 16, kDtype), kDtype, Report::kLines);
+  check_swiglu(random_values(1, (1 << 20) + 264, kDtype), kDtype, Report::kTensor);
+}
+
+TEST_CASE("SwiGLU is right for gates of any size, infinity and NaN", "[producers]") {
+  Values gates{.rows = 8, .columns = 128};
+  for (size_t i = 0; i < gates.elements.size(); ++i) {
+    gates.elements[i] = (static_cast<float>(i) - 512) / 4;
+  }
+  gates.at(0, 0) = -1e30F;
+  gates.at(0, 1) = 1e30F;
+  gates.at(0, 2) = 1e-30F;
+  check_swiglu(gates, Dtype::kFloat32, Report::kLines);
+  for (const float special : {NAN, HUGE_VALF, -HUGE_VALF}) {
+    for (const Dtype dtype : kDtypes) {
+      CAPTURE(special);
+      Values spoiled = random_values(4, 24, dtype);
+      spoiled.at(2, 17) = special;
+      check_swiglu(spoiled, dtype, Report::kTensor);
+      check_swiglu(spoiled, dtype, Report::kLines);
+    }
+  }
+}
+
+}  // namespace torchfp8::test
