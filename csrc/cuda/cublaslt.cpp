@@ -26,6 +26,13 @@ void check(cublasStatus_t status, const char* call) {
   }
 }
 
+void check(cudaError_t status, const char* action, int device) {
+  if (status != cudaSuccess) {
+    throw std::runtime_error(std::string("torchfp8 could not ") + action + " CUDA device " +
+                             std::to_string(device) + ": " + cudaGetErrorString(status));
+  }
+}
+
 // The library checks an attribute's size, so each caller names the type.
 template <class T>
 void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute,
@@ -69,6 +76,9 @@ Owned<cublasLtMatmulDesc_t> make_operation() {
 
 // Handles are thread-safe, and are never destroyed: at exit the driver may already be gone.
 cublasLtHandle_t handle_of(int device) {
+  // The library needs a current context. A new thread, such as autograd's, may have none: torch's
+  // device guard skips this call when the device is already the thread's default.
+  check(cudaSetDevice(device), "select", device);
   static std::mutex mutex;
   static std::map<int, cublasLtHandle_t> handles;
   const std::scoped_lock lock(mutex);
@@ -79,19 +89,6 @@ cublasLtHandle_t handle_of(int device) {
     handle = created;
   }
   return handle;
-}
-
-Owned<cublasLtMatmulPreference_t> make_preference(const GemmShape& shape, int capability) {
-  cublasLtMatmulPreference_t preference = nullptr;
-  check(cublasLtMatmulPreferenceCreate(&preference), "cublasLtMatmulPreferenceCreate");
-  Owned<cublasLtMatmulPreference_t> owned{preference, cublasLtMatmulPreferenceDestroy};
-  const uint64_t mebibytes = capability >= 90 ? 32 : 4;
-  set<uint64_t>(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, mebibytes << 20U);
-  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, shape.a_alignment);
-  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, shape.b_alignment);
-  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, shape.d_alignment);
-  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, shape.d_alignment);
-  return owned;
 }
 
 int split_count(const cublasLtMatmulAlgo_t& algorithm) {
@@ -165,6 +162,22 @@ const Prepared& prepared(const GemmPlan& plan, int device) {
 
 }  // namespace
 
+Owned<cublasLtMatmulPreference_t> make_preference(const GemmShape& shape, int capability) {
+  cublasLtMatmulPreference_t preference = nullptr;
+  check(cublasLtMatmulPreferenceCreate(&preference), "cublasLtMatmulPreferenceCreate");
+  Owned<cublasLtMatmulPreference_t> owned{preference, cublasLtMatmulPreferenceDestroy};
+  const uint64_t mebibytes = capability >= 90 ? 32 : 4;
+  set<uint64_t>(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, mebibytes << 20U);
+  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, shape.a_alignment);
+  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, shape.b_alignment);
+  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, shape.d_alignment);
+  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, shape.d_alignment);
+  // The other schemes round the partial sums of a split K to the output's type.
+  set<uint32_t>(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  return owned;
+}
+
 Descriptors::Descriptors(const GemmShape& shape)
     : operation(make_operation()),
       a(make_layout(library_type(shape.a_format), shape.k, shape.m)),
@@ -199,11 +212,7 @@ Hardware hardware_of(int device) {
   }
   const auto attribute = [device](cudaDeviceAttr which) {
     int value = 0;
-    if (const cudaError_t status = cudaDeviceGetAttribute(&value, which, device);
-        status != cudaSuccess) {
-      throw std::runtime_error("torchfp8 could not query CUDA device " + std::to_string(device) +
-                               ": " + cudaGetErrorString(status));
-    }
+    check(cudaDeviceGetAttribute(&value, which, device), "query", device);
     return value;
   };
   const Hardware hardware{.capability = (10 * attribute(cudaDevAttrComputeCapabilityMajor)) +
@@ -222,10 +231,14 @@ bool run_gemm(const GemmPlan& plan, int device, cudaStream_t stream,
   const size_t bytes = algorithm->workspaceSize;
   const float alpha = 1;
   const float beta = 0;
-  check(cublasLtMatmul(handle, gemm.operation.get(), &alpha, plan.a, gemm.a.get(), plan.b,
-                       gemm.b.get(), &beta, plan.d, gemm.d.get(), plan.d, gemm.d.get(),
-                       &algorithm->algo, bytes > 0 ? workspace(bytes) : nullptr, bytes, stream),
-        "cublasLtMatmul");
+  const cublasStatus_t status =
+      cublasLtMatmul(handle, gemm.operation.get(), &alpha, plan.a, gemm.a.get(), plan.b,
+                     gemm.b.get(), &beta, plan.d, gemm.d.get(), plan.d, gemm.d.get(),
+                     &algorithm->algo, bytes > 0 ? workspace(bytes) : nullptr, bytes, stream);
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) {
+    return false;
+  }
+  check(status, "cublasLtMatmul");
   return true;
 }
 

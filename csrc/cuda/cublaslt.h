@@ -26,6 +26,9 @@ struct Descriptors {
   Owned<cublasLtMatrixLayout_t> d;
 };
 
+// What the heuristic may choose from. This too needs no GPU.
+Owned<cublasLtMatmulPreference_t> make_preference(const GemmShape& shape, int capability);
+
 Hardware hardware_of(int device);
 
 // Returns 256-byte aligned memory that stays valid for the work enqueued next on the stream.

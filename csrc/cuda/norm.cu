@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kMostThreads) norm_kernel(const NormJob job, c
   // A team past the last row stays for the barriers.
   for (; row - member.team < strip.rows; row += stride) {
     const Octet<kDtype> x = strip.load(job.x.data, row);
-    strip.prefetch(job.x.data, row + (2 * stride));
+    strip.prefetch(job.x.data, row + stride + stride);
     const RowStatistics statistics = statistics_of(x, job, strip, member, shared);
     if (row >= strip.rows) {
       continue;

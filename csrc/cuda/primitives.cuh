@@ -33,7 +33,7 @@ struct Octet {
   static __device__ __forceinline__ Octet from(const float (&values)[kOctet]) {
     Octet octet;
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) {
+    for (size_t i = 0; i < kWords; ++i) {
       if constexpr (kDtype == Dtype::kFloat32) {
         octet.words[i] = to_bits(values[i]);
       } else if constexpr (kDtype == Dtype::kBFloat16) {
