@@ -6,6 +6,7 @@ the operators are compiled once for each torch.
 
 import argparse
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -77,7 +78,8 @@ class Environment:
             stderr=subprocess.STDOUT,
         )
         if result.returncode != int(fails):
-            raise RouteError(f"{command} exited with {result.returncode}:\n{result.stdout}")
+            line = shlex.join(map(str, command)).splitlines()[0]
+            raise RouteError(f"{line} exited with {result.returncode}:\n{result.stdout}")
         return result.stdout.strip()
 
     def pip_install(self, *arguments: str | Path) -> None:
