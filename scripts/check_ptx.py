@@ -16,8 +16,8 @@ from pathlib import Path
 SOURCES = Path(__file__).resolve().parents[1] / "csrc"
 ARCHITECTURES = (89, 90, 100, 120)
 
-WIDE_LOAD = r"ld\.global\S*\.(v4\.[bu]32|v2\.[bu]64)"
-WIDE_STORE = r"st\.global\S*\.(v4\.[bu]32|v2\.[bu]64)"
+WIDE_LOAD = r"ld\.global\S*\.(v4\.[buf]32|v2\.[bu]64)"
+WIDE_STORE = r"st\.global\S*\.(v4\.[buf]32|v2\.[bu]64)"
 SCALAR = "ELb0E"  # The template argument kVectorized=false, mangled.
 # What every instantiation of a kernel must contain, but for the scalar ones.
 REQUIRED = {

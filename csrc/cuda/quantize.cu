@@ -120,15 +120,16 @@ struct Line {
   int64_t depth;
 };
 
-// With the tile a constant, only its own layout's arithmetic is compiled, and its runs share that.
+// With the tile a constant, only its own layout's arithmetic is compiled.
 template <int kTileRows, int kTileColumns>
-__device__ __forceinline__ void settle_runs(Orientation side, const Line& line,
+__device__ __forceinline__ void settle_runs(const Orientation& given, const Line& line,
                                             QuantizeShared& shared) {
   constexpr Tile kTile{kTileRows, kTileColumns};
   constexpr int kPatchesPerRun = (kTile.spans_axis() ? kBlock : kTileColumns) / kOctet;
+  Orientation side = given;
   side.scaling.tile = kTile;
   auto& words = shared.lines[line.side].words;
-#pragma unroll
+#pragma unroll 1  // Unrolled, it spills registers on sm_100.
   for (int first = 0; first < kPatches; first += kPatchesPerRun) {
     uint32_t amax = 0;
     if constexpr (kTile.is_tensor()) {

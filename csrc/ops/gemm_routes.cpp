@@ -1,8 +1,10 @@
 #include "ops/gemm_routes.h"
 
+#include <ATen/ops/addcmul.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
+#include <ATen/ops/mul.h>
 
 #include <mutex>
 #include <set>
@@ -76,8 +78,13 @@ OptionalTensor multiply_then_rescale(GemmLibrary library, const Product& product
                                writable<void>(out), Dtype::kFloat32, product.fast_accum))) {
     return std::nullopt;
   }
-  out.mul_(product.a.scale.view({-1, 1})).mul_(product.b.scale.view({1, -1}));
-  return finish(without_padding(out, product), product);
+  const Tensor sums = without_padding(out.mul_(product.a.scale.view({-1, 1})), product);
+  // One pass applies the other scale, adds the bias, drops the padding and rounds.
+  const Tensor of_columns =
+      product.b.scale.view({-1}).expand({out.size(1)}).narrow(0, 0, product.n);
+  Tensor result = at::empty({product.m, product.n}, out.options().dtype(product.out_dtype));
+  return product.bias.defined() ? at::addcmul_out(result, product.bias, sums, of_columns)
+                                : at::mul_out(result, sums, of_columns);
 }
 
 void warn_once(const std::string& message) {
@@ -99,17 +106,16 @@ void warn_of_route(const cuda::Hardware& hardware, const Product& product, Route
 
 }  // namespace
 
-Tensor multiply_dequantized(const Product& product) {
+Tensor multiply_dequantized(const Product& product, bool has_bf16_gemm) {
   // FP8 times a power of two is exact in bf16, which a GPU multiplies far faster than fp32.
-  const bool in_bf16 = product.a.data.is_cuda() && product.a.scaling.rounding != Rounding::kNone &&
+  const bool in_bf16 = has_bf16_gemm && product.a.scaling.rounding != Rounding::kNone &&
                        product.b.scaling.rounding != Rounding::kNone;
-  const auto values = [in_bf16](const Fp8& operand, int64_t lines) {
-    return first_rows(dequantize(operand.data, operand.scale, to_text(operand.scaling),
-                                 in_bf16 ? at::kBFloat16 : at::kFloat),
-                      lines);
-  };
-  const Tensor a = values(product.a, product.m);
-  const Tensor b = values(product.b, product.n).t();
+  const Tensor a = decoded(product.a, in_bf16 ? at::kBFloat16 : at::kFloat);
+  const Tensor b = decoded(product.b, a.scalar_type());
+  // Nobody else holds these, so they are reshaped in place: a view costs as much as a small GEMM.
+  const int64_t depth = a.size(1);
+  a.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef{product.m, depth}, {depth, 1});
+  b.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef{depth, product.n}, {1, depth});
   return finish(in_bf16 ? at::mm(a, b, at::kFloat) : at::mm(a, b), product);
 }
 
@@ -126,7 +132,7 @@ Tensor multiply_on(const cuda::Hardware& hardware, GemmLibrary library, const Pr
     }
     warn_of_route(hardware, product, Route::kEmulated, "has no safe algorithm for a shape of");
   }
-  return multiply_dequantized(product);
+  return multiply_dequantized(product, product.a.data.is_cuda() && hardware.capability >= 80);
 }
 
 }  // namespace torchfp8::ops

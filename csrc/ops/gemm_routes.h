@@ -24,7 +24,7 @@ struct Product {
 using GemmLibrary = c10::function_ref<bool(const cuda::GemmPlan&)>;
 
 // Both return contiguous tensors.
-Tensor multiply_dequantized(const Product& product);
+Tensor multiply_dequantized(const Product& product, bool has_bf16_gemm = false);
 // Takes the fastest route that `hardware` has, and warns once for each slower one.
 Tensor multiply_on(const cuda::Hardware& hardware, GemmLibrary library, const Product& product);
 

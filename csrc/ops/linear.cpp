@@ -204,6 +204,7 @@ void check_arguments(const Tensor& input, const Tensor& weight, const OptionalTe
   check_same_device(input, "the input", weight, "the weight");
   TORCH_CHECK(input.layout() == at::kStrided && !input.is_nested(),
               "the input is sparse or a strided nested tensor. Pass a dense or a jagged one.");
+  TORCH_CHECK(weight.layout() == at::kStrided, "the weight is sparse. Pass a dense one.");
   TORCH_CHECK_VALUE(weight.dim() == 2, "the weight has shape ", weight.sym_sizes(),
                     ". It needs [out_features, in_features].");
   TORCH_CHECK_VALUE(input.dim() > 0, "the input is a scalar. It needs the shape [..., ",

@@ -16,6 +16,7 @@ void check_operands(const Fp8& a, const Fp8& b, c10::SymIntArrayRef size) {
   TORCH_SYM_CHECK(a.data.sym_size(1).sym_eq(b.data.sym_size(1)), "a is ", a.data.sym_sizes(),
                   " and b is ", b.data.sym_sizes(),
                   ". scaled_mm computes a @ b.T, so their last dimensions must match.");
+  check_gemm_sides(size);
   for (const SymInt& side : size) {
     TORCH_SYM_CHECK(side.sym_ge(0), "size is ", size, ". Its entries cannot be negative.");
   }

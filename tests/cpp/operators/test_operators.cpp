@@ -190,6 +190,29 @@ TEST_CASE("quantizing to both orientations costs the fewest launches and bytes")
   check_cost({"supplied", 1, 0, 4});
 }
 
+TEST_CASE("a producer's report spares the cast its amax pass") {
+  const Tensor x = square_matrix();
+  constexpr std::string_view kScaling = "e4m3/0x0/none";
+  harness::traffic = {};
+  const auto [normed, statistics, amax] =
+      ops::norm_forward(x, x[0], {}, 1e-5, false, at::kFloat, "tensor");
+  quantize(normed, kScaling, kScaling, amax);
+  check_cost({"norm, then cast", 2, 0, 4 + 4});
+
+  harness::traffic = {};
+  ops::norm_backward(x, x, x[0], statistics, false, true, false);
+  check_cost({"norm's backward", 1, 0, 6});
+
+  harness::traffic = {};
+  const auto [gated, gated_amax] = ops::swiglu_forward(x, x, "tensor");
+  quantize(gated, kScaling, kScaling, gated_amax);
+  check_cost({"SwiGLU, then cast", 2, 0, 6 + 4});
+
+  harness::traffic = {};
+  ops::swiglu_backward(x, x, x, "lines");
+  check_cost({"SwiGLU's backward", 1, 2, 10});
+}
+
 TEST_CASE("a layer's forward and backward cost each recipe's launches and bytes") {
   const auto train = [](std::string_view recipe, const ops::OptionalTensor& step = {},
                         const ops::OptionalTensor& pending = {}) {
