@@ -49,9 +49,12 @@ class autocast:
             _regions.close_region()
 
     def __call__(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        enabled, recipe = self._setting.enabled, self._setting.recipe
+
         @functools.wraps(function)
         def in_region(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            with self:
+            # Dynamo enters only a context manager that it has seen being made.
+            with autocast(enabled, recipe):
                 return function(*args, **kwargs)
 
         return in_region
@@ -75,7 +78,7 @@ _traced = _Traced()
 
 
 def _trace(settings: tuple[Setting, ...]) -> None:
-    # Dynamo refuses side effects inside a checkpoint. This one is undone before the checkpoint ends.
+    # Dynamo refuses side effects inside a checkpoint. This one is undone before that ends.
     torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(_store, settings)
 
 

@@ -1,5 +1,7 @@
 """The owner of delayed scaling's state. csrc/core/history.h has the rules by which it moves."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -23,13 +25,21 @@ class AmaxState:
             self.history = torch.zeros(length, len(OPERANDS), dtype=torch.float32, device=device)
             self.seen = self.history.new_zeros(1)
             self.pending = self.history.new_zeros(len(OPERANDS) + 1)
+        self._place(device)
 
     def move_to(self, device: torch.device) -> None:
         if device != self.history.device and device.type != "meta":
-            with torch.inference_mode(False):
-                self.history = self.history.to(device)
-                self.seen = self.seen.to(device)
-                self.pending = self.pending.to(device)
+            self._place(device)
+
+    def _place(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.history = self.history.to(device)
+            self.seen = self.seen.to(device)
+            self.pending = self.pending.to(device)
+            self.anchor = self.history.new_zeros(1).requires_grad_()
+        for tensor in (self.history, self.seen, self.pending, self.anchor):
+            # Inductor gives up CUDA graphs where a graph writes to an input that may move.
+            torch._dynamo.mark_static_address(tensor, guard=False)
 
     def settled_history(self) -> Tensor:
         """A copy of the history as the next forward will leave it."""
@@ -50,6 +60,8 @@ class AmaxState:
     def begin_step(self, settings: History) -> Tensor:
         """Takes in what backward has recorded, and returns the amaxes to scale by."""
         algo = settings.amax_compute_algo
+        if torch.compiler.is_dynamo_compiling():
+            _AllowChanges.apply(self.anchor, self.history, self.seen, self.pending)
         step = ops._advance_history(
             self.history, self.seen, self.pending, algo == "most_recent", settings.margin
         )
@@ -66,3 +78,21 @@ class AmaxState:
         # A zero has the operand measured instead.
         usable = (self.history[0] > 0) & chosen.isfinite()
         return torch.cat([torch.where(usable, chosen, 0.0), step[len(OPERANDS) :]])
+
+
+class _AllowChanges(torch.autograd.Function):
+    """Lets the state change between a compiled graph's forward and its backward.
+
+    A second call of the layer changes it. The compiler checks the version of every tensor that it
+    saves, unless some Function keeps that tensor directly on its context and reads it in backward.
+    The result is dropped, so none of this is left in the compiled graph.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, history: Tensor, seen: Tensor, pending: Tensor) -> Tensor:
+        ctx.state = history, seen, pending
+        return anchor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return grad + sum(tensor.sum() for tensor in ctx.state), None, None, None

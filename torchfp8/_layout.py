@@ -26,7 +26,8 @@ def _padded_to(matrix: Tensor, rows_multiple: int, columns_multiple: int) -> Ten
     rows, columns = matrix.shape
     extra_rows = ceil_div(rows, rows_multiple) * rows_multiple - rows
     extra_columns = ceil_div(columns, columns_multiple) * columns_multiple - columns
-    if extra_rows == 0 and extra_columns == 0:
+    # Comparing a symbolic size would have it compiled again where it needs no padding.
+    if all(isinstance(extra, int) and extra == 0 for extra in (extra_rows, extra_columns)):
         return matrix
     return functional.pad(matrix, (0, extra_columns, 0, extra_rows))
 

@@ -22,6 +22,18 @@ def scaled_mm(
 
     The result has `out_dtype`, or else `a`'s dtype. Gradients are computed in high precision.
     """
+    if torch.compiler.is_dynamo_compiling():
+        from torchfp8 import _opaque  # noqa: F401
+    return checked_product(a, b, bias, out_dtype, fast_accum)
+
+
+def checked_product(
+    a: Float8Tensor,
+    b: Float8Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    fast_accum: bool,
+) -> Tensor:
     for name, operand in (("a", a), ("b", b)):
         if not isinstance(operand, Float8Tensor):
             raise TypeError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import torch
 
@@ -46,6 +47,7 @@ class Scaling:
         object.__setattr__(self, "text", f"{FORMATS[self.dtype]}/{rows}x{columns}/{self.rounding}")
 
 
+@cache
 def parse_scaling(text: str) -> Scaling:
     name, tile, rounding = text.split("/")
     rows, columns = tile.split("x")

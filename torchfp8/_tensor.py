@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from torchfp8 import _layout
 from torchfp8._native import ops
-from torchfp8._scaling import Scaling, is_mx, runs_along_rows, transposed
+from torchfp8._scaling import Scaling, is_mx, parse_scaling, runs_along_rows, transposed
 
 
 class Float8Tensor(Tensor):
@@ -60,11 +60,24 @@ class Float8Tensor(Tensor):
         """The values as an ordinary tensor, of `dtype` or else of the original dtype."""
         return _Dequantize.apply(self, dtype or self.dtype)
 
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        # Indexing may dequantize, and the write would then go to that copy unnoticed.
+        refuse_write("item assignment")
+
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.dequantize().numpy(force=force)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.dequantize(), spec) if spec else repr(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Plain pickle cannot load tensors of an FP8 dtype, so the parts travel as bytes.
+        scale = self.scale.view(torch.uint8) if is_mx(self.scaling) else self.scale
+        parts = self.qdata.view(torch.uint8), scale, self.scaling.text
+        return _rebuild, (*parts, self.dtype, self.requires_grad)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (
@@ -82,16 +95,42 @@ class Float8Tensor(Tensor):
         return Float8Tensor(parts["qdata"], parts["scale"], *context)
 
 
-torch.serialization.add_safe_globals([Float8Tensor, Scaling])
+def _rebuild(
+    qdata: Tensor, scale: Tensor, text: str, dtype: torch.dtype, requires_grad: bool
+) -> Tensor:
+    """Saved files refer to this function, so its name and arguments are kept for good."""
+    scaling = parse_scaling(text)
+    if is_mx(scaling):
+        scale = scale.view(torch.float8_e8m0fnu)
+    tensor = Float8Tensor(qdata.view(scaling.dtype), scale, scaling, dtype)
+    return tensor.requires_grad_(requires_grad)
+
+
+torch.serialization.add_safe_globals([_rebuild])
 
 
 def quantize(x: Tensor, scaling: Scaling = Scaling()) -> Float8Tensor:  # noqa: B008 (it is frozen)
     """Quantizes `x`. Gradients pass straight through, as they do through `.dequantize()`."""
     if not isinstance(x, Tensor):
         raise TypeError(f"x is a {type(x).__name__}. Pass a tensor.")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError("x is sparse or nested. Pass a dense tensor.")
     if not isinstance(scaling, Scaling):
         raise TypeError(f"scaling is {scaling!r}. Pass a torchfp8.Scaling.")
-    return _Quantize.apply(x, scaling)
+    if torch.compiler.is_dynamo_compiling():
+        from torchfp8 import _opaque  # noqa: F401
+    return quantize_as(x, scaling.text)
+
+
+def quantize_as(x: Tensor, text: str) -> Float8Tensor:
+    return _Quantize.apply(x, parse_scaling(text))
+
+
+def refuse_write(operation: str) -> NoReturn:
+    raise RuntimeError(
+        f"{operation} would write into a Float8Tensor, which is read-only. "
+        "Call .dequantize() first."
+    )
 
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
@@ -135,6 +174,10 @@ def values_of(x: Float8Tensor, dtype: torch.dtype) -> Tensor:
 def _check_parts(qdata: Tensor, scale: Tensor, scaling: Scaling) -> None:
     if qdata.dtype != scaling.dtype:
         raise TypeError(f"qdata is {qdata.dtype}. Its scaling needs {scaling.dtype}.")
+    if qdata.device != scale.device:
+        raise ValueError(
+            f"qdata is on {qdata.device} and scale is on {scale.device}. Move them to one device."
+        )
     dtype = torch.float8_e8m0fnu if is_mx(scaling) else torch.float32
     shape = scale_shape(qdata.shape, scaling)
     if scale.dtype != dtype or scale.shape != shape:

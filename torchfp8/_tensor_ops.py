@@ -3,6 +3,7 @@
 A handler returns None where it cannot stay in FP8, and the operator then runs on the values.
 """
 
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from torchfp8._layout import ceil_div
 from torchfp8._matmul import product
 from torchfp8._scaling import runs_along_rows
-from torchfp8._tensor import Float8Tensor, scale_shape, transposed_matrix, values_of
+from torchfp8._tensor import Float8Tensor, refuse_write, scale_shape, transposed_matrix, values_of
 
 aten = torch.ops.aten
 
@@ -36,10 +38,7 @@ def _refuse_writes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             value = args[position] if position < len(args) else kwargs.get(argument.name)
             targets = value if isinstance(value, (list, tuple)) else [value]
             if any(isinstance(target, Float8Tensor) for target in targets):
-                raise RuntimeError(
-                    f"{func} would write into a Float8Tensor, which is read-only. "
-                    "Call .dequantize() first."
-                )
+                refuse_write(str(func))
 
 
 def _with(x: Float8Tensor, qdata: Tensor, scale: Tensor) -> Float8Tensor:
@@ -90,14 +89,53 @@ def _permute(func: Any, x: Float8Tensor, *args: Any) -> Any:
     return _view(func, x, *args)
 
 
-def _take(func: Any, x: Float8Tensor, dim: int = 0, *args: Any) -> Any:
-    """Slicing and selecting, which keep tiles whole along an axis where each is one thick."""
-    is_last = dim % max(x.dim(), 1) == x.dim() - 1
-    if x.scaling.tile[0] == 1 and not is_last:
-        return _with(x, func(x.qdata, dim, *args), func(x.scale, dim, *args))
-    if x.scaling.tile[1] == 1 and is_last and func is aten.slice.Tensor:
-        return _with(x, func(x.qdata, dim, *args), func(x.scale, -1, *args))
-    return _view(func, x, dim, *args)
+def _axis(x: Float8Tensor, dim: int) -> tuple[int, int]:
+    """The side of a tile along `dim`, and the dimension of the scale that counts those tiles."""
+    dim %= x.dim()
+    if dim == x.dim() - 1:
+        return x.scaling.tile[1], -1
+    return x.scaling.tile[0], dim if x.scaling.tile[0] == 1 else 0
+
+
+def _slice(
+    func: Any,
+    x: Float8Tensor,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Float8Tensor | None:
+    qdata = func(x.qdata, dim, start, end, step)
+    side, scale_dim = _axis(x, dim)
+    if side == 0:
+        return _with(x, qdata, x.scale)
+    if side == 1:
+        return _with(x, qdata, func(x.scale, scale_dim, start, end, step))
+    first = x.shape[dim] - func(x.qdata, dim, start).shape[dim]
+    # Tiles of several rows run across the leading dimensions, so only a matrix's can be cut out.
+    if step != 1 or first % side != 0 or (scale_dim == 0 and x.dim() != 2):
+        return None
+    tiles = ceil_div(qdata.shape[dim], side)
+    return _with(x, qdata, x.scale.narrow(scale_dim, first // side, tiles))
+
+
+def _select(func: Any, x: Float8Tensor, dim: int, index: int) -> Any:
+    side, scale_dim = _axis(x, dim)
+    if side > 1 or scale_dim == -1:
+        return _view(func, x, dim, index)
+    scale = func(x.scale, scale_dim, index) if side == 1 else x.scale
+    return _with(x, func(x.qdata, dim, index), scale)
+
+
+def _split(func: Any, x: Float8Tensor, sizes: int | list[int], dim: int = 0) -> list[Tensor]:
+    lengths = [part.shape[dim] for part in func(x.qdata, sizes, dim)]
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return [dispatch(aten.slice.Tensor, (x, dim, start, end), {}) for start, end in bounds]
+
+
+def _unbind(func: Any, x: Float8Tensor, dim: int = 0) -> list[Tensor]:
+    count = len(func(x.qdata, dim))
+    return [dispatch(aten.select.int, (x, dim, index), {}) for index in range(count)]
 
 
 def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -149,11 +187,11 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.t.default: _permute,
     aten.transpose.int: _permute,
     aten.permute.default: _permute,
-    aten.slice.Tensor: _take,
-    aten.select.int: _take,
-    aten.split.Tensor: _view,
-    aten.split_with_sizes.default: _view,
-    aten.unbind.int: _view,
+    aten.slice.Tensor: _slice,
+    aten.select.int: _select,
+    aten.split.Tensor: _split,
+    aten.split_with_sizes.default: _split,
+    aten.unbind.int: _unbind,
     aten.diagonal.default: _view,
     aten.mm.default: _mm,
     aten.addmm.default: _addmm,
