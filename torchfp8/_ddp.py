@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from torchfp8._sharing import Sharing, sharings
+from torchfp8._sharing import DdpPeers, Sharing, sharings
 
-_introduced: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+_peers: weakref.WeakKeyDictionary[DistributedDataParallel, DdpPeers] = weakref.WeakKeyDictionary()
 _latest_group = ""
 
 
@@ -23,21 +23,27 @@ def _active_group() -> str:
     active = DistributedDataParallel._active_ddp_module
     if active is None:
         return ""
-    if active not in _introduced:
-        _introduced.add(active)
-        _introduce_peers(active)
+    if (peers := _peers.get(active)) is None:
+        peers = _peers[active] = _introduce_peers(active)
+    if peers.have_new_amaxes and active.find_unused_parameters:
+        # A layer that this rank skips must keep step with the ranks that run it.
+        peers.have_new_amaxes = False
+        for projection in (peer.projection for peer in peers):
+            if projection.amax_state is not None and projection.recipe.history is not None:
+                projection.amax_state.begin_step(projection.recipe.history)
     return active.process_group.group_name
 
 
-def _introduce_peers(wrapper: DistributedDataParallel) -> None:
+def _introduce_peers(wrapper: DistributedDataParallel) -> DdpPeers:
     """A layer whose weight DDP is told to ignore, such as a rank's own expert, has no peers."""
     names = {module: name for name, module in wrapper.module.named_modules()}
-    peers: list[Sharing] = []
+    peers = DdpPeers()
     for module, sharing in sharings(wrapper.module):
         is_ignored = f"{names[module]}.weight".lstrip(".") in wrapper.parameters_to_ignore
-        sharing.ddp_peers = [] if is_ignored else peers
+        sharing.ddp_peers = DdpPeers() if is_ignored else peers
         if not is_ignored:
             peers.append(sharing)
+    return peers
 
 
 def __getattr__(name: str) -> Any:

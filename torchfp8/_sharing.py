@@ -28,6 +28,12 @@ class Family(list["Sharing"]):
         return Family, ()  # Whichever members are copied join the copy.
 
 
+class DdpPeers(list["Sharing"]):
+    """The layers that one DistributedDataParallel module keeps alike."""
+
+    have_new_amaxes = False
+
+
 class Sharing:
     """How one projection is spread over ranks. A copy keeps the settings and is not sharded."""
 
@@ -50,7 +56,7 @@ class Sharing:
         # For delayed scaling. Groups are process groups' names, with spaces between them.
         self.mesh_groups = ""
         self.ddp_group = ""
-        self.ddp_peers: list[Sharing] | None = None
+        self.ddp_peers: DdpPeers | None = None
         self.has_history = False
 
     def __getstate__(self) -> dict[str, Any]:

@@ -35,8 +35,11 @@ def share_after_backward(sharing: Sharing, ddp_group: str, mesh_groups: str) -> 
     layers = waiting.setdefault(groups, {})
     if sharing in layers:
         return
-    if ddp_group:
-        peers = sharing.ddp_peers or sharing.family
+    peers: list[Sharing]
+    if ddp_group and sharing.ddp_peers:
+        peers, sharing.ddp_peers.have_new_amaxes = sharing.ddp_peers, True
+    elif ddp_group:  # The composable `replicate` gives DDP only parameters.
+        peers = sharing.family
     else:
         peers = [peer for peer in sharing.family if peer.mesh_groups == mesh_groups]
     for peer in peers:

@@ -148,4 +148,4 @@ def _make_entry_plain(module: Any, state: dict[str, Any], prefix: str, metadata:
     """The entry still shares the weight's memory and version counters."""
     entry = state.get(prefix + "weight")
     if isinstance(entry, DTensor) and entry is not module.weight:
-        entry._local_tensor = _plain(entry)
+        entry._local_tensor = _plain(module.weight)

@@ -56,13 +56,14 @@ class WeightLayout:
 
     def obstacle(self) -> str | None:
         _, length, chunk, ranks, _ = self.division
-        for wire in self.wires:
-            if wire.carries_scales:
-                if chunk % _wire.rows_in_tile(wire.scaling, wire.transposed):
-                    tile = "x".join(map(str, wire.scaling.tile[:: -1 if wire.transposed else 1]))
-                    return f"shards of {chunk} rows split a {tile} tile"
-                if chunk * ranks != length:
-                    return f"{length} rows on {ranks} ranks leave the last shard a partial tile"
+        with_scales = [wire for wire in self.wires if wire.carries_scales]
+        for wire in with_scales:
+            if chunk % _wire.rows_in_tile(wire.scaling, wire.transposed):
+                tile = "x".join(map(str, wire.scaling.tile[:: -1 if wire.transposed else 1]))
+                return f"shards of {chunk} rows split a {tile} tile"
+        # FSDP2 lets an uneven shard send nothing beside its rows.
+        if with_scales and chunk * ranks != length:
+            return f"{length} rows are uneven on {ranks} ranks, which leaves no room for scales"
         return None
 
     def amax_of(self, amaxes: Tensor, transposed: bool) -> Tensor | None:

@@ -2,10 +2,12 @@
 
 import copy
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo.eval_frame import skip_code
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel
@@ -16,6 +18,9 @@ from torchfp8.distributed._activations import gather_input, has_divided_tokens
 
 class Float8ColwiseParallel(ColwiseParallel):
     """`ColwiseParallel` that gathers a sequence-parallel input as FP8."""
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        return _with_hook_kept_inline(super()._apply(module, device_mesh))
 
     @staticmethod
     def _prepare_input_fn(
@@ -73,7 +78,7 @@ class PrepareFloat8ModuleInput(PrepareModuleInput):
             bound._named_layer = layers[name]
         else:
             raise ValueError(f"fwd_config_submodule_fqn is {name!r}. Use one of {list(layers)}.")
-        return PrepareModuleInput._apply(bound, module, device_mesh)
+        return _with_hook_kept_inline(PrepareModuleInput._apply(bound, module, device_mesh))
 
     def _prepare_input_arg(
         self, input: Any, mesh: DeviceMesh, input_layout: Any, desired_layout: Any
@@ -86,6 +91,23 @@ class PrepareFloat8ModuleInput(PrepareModuleInput):
             if gathered is not None:
                 return gathered.to_local() if self.use_local_output else gathered
         return super()._prepare_input_arg(input, mesh, input_layout, desired_layout)
+
+
+def _with_hook_kept_inline(module: nn.Module) -> nn.Module:
+    """Has the newest pre-hook compile as part of its caller's graph, or else run eagerly.
+
+    A graph that ended at the gather would expect the gradient to come as FP8 too.
+    """
+    key = next(reversed(module._forward_pre_hooks))
+    hook: Callable[..., Any] = module._forward_pre_hooks[key]
+    eager_hook = torch.compiler.disable(hook)
+
+    def inline_or_eager(*arguments: Any) -> Any:
+        return hook(*arguments) if torch.compiler.is_compiling() else eager_hook(*arguments)
+
+    skip_code(inline_or_eager.__code__)
+    module._forward_pre_hooks[key] = inline_or_eager
+    return module
 
 
 def _check_one_recipe(layers: dict[str, nn.Linear]) -> None:
