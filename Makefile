@@ -69,14 +69,14 @@ test-ptx: $(VENV)/.base
 	$(in_venv) python scripts/check_ptx.py --jobs $(JOBS)
 
 test-python: $(VENV)/.dev build
-	$(in_venv) OMP_NUM_THREADS=1 python -m pytest -q -n 2 $(ARGS)
+	$(in_venv) OMP_NUM_THREADS=1 python -m pytest -q -n 2 --dist loadgroup $(ARGS)
 
 # Offline, with the machine's own Python and torch.
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py $(ARGS)
 
 gpu-bundle: $(VENV)/.base
-	$(in_venv) scripts/gpu_bundle.sh .whl
+	$(in_venv) scripts/gpu_bundle.sh
 
 clean:
 	rm -rf build torchfp8/*.so
