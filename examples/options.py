@@ -2,6 +2,7 @@
 
 import argparse
 
+PRESETS = ("tensorwise", "rowwise", "rowwise_with_gw_hp", "delayed", "blockwise", "mxfp8")
 UNCONVERTED = "unconverted"
 
 

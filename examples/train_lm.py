@@ -8,47 +8,18 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
-from corpus import VOCAB_SIZE, Corpus, CorpusError, read_text
+from corpus import Corpus, CorpusError, read_text
 from llama import Config, Llama, next_token_loss
 from matplotlib.figure import Figure
-from options import UNCONVERTED, positive
+from options import PRESETS, UNCONVERTED, positive
 from saved_bytes import saved_bytes
+from setups import SETUPS, Setup, learning_rate_share
 from tqdm import tqdm
 
 import torchfp8
 
-PRESETS = ("tensorwise", "rowwise", "rowwise_with_gw_hp", "delayed", "blockwise", "mxfp8")
 UNTIMED_STEPS = 3
 STEPS_PER_POINT = 10  # Reading a loss makes the host wait for the GPU, so it is done rarely.
-
-
-@dataclass(frozen=True)
-class Setup:
-    model: Config
-    sequences: int
-    length: int
-    steps: int
-    learning_rate: float
-
-
-SETUPS = {
-    "cpu": Setup(
-        Config(VOCAB_SIZE, dim=128, hidden_dim=384, n_layers=2, n_heads=4),
-        sequences=16,
-        length=64,
-        steps=800,
-        learning_rate=2e-3,
-    ),
-    # FP8 pays on large GEMMs, so these are Llama-3-8B's blocks. A model that wide would soon
-    # memorise the default text, so it passes over it only three times.
-    "cuda": Setup(
-        Config(VOCAB_SIZE, dim=4096, hidden_dim=14336, n_layers=2, n_heads=32, n_kv_heads=8),
-        sequences=32,
-        length=256,
-        steps=150,
-        learning_rate=1e-4,
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -82,12 +53,6 @@ def clock(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
-
-
-def learning_rate_share(step: int, steps: int) -> float:
-    """Rises over the first tenth of training, then falls in a line towards zero."""
-    warmup = max(1, steps // 10)
-    return min((step + 1) / warmup, (steps - step) / (steps - warmup + 1))
 
 
 @torch.no_grad()

@@ -12,8 +12,8 @@ from torchfp8._parallel import precompute_scales
 from torchfp8._recipe import Recipe
 from torchfp8._reuse import reuse_weights
 from torchfp8._scaling import Scaling
-from torchfp8._summary import summary
 from torchfp8._scaling_state import load_scaling_state_dict, scaling_state_dict
+from torchfp8._summary import summary
 from torchfp8._tensor import Float8Tensor, quantize
 
 __all__ = [
@@ -24,8 +24,8 @@ __all__ = [
     "autocast",
     "convert_from_float8",
     "convert_to_float8",
-    "load_scaling_state_dict",
     "large_enough",
+    "load_scaling_state_dict",
     "monitor",
     "precompute_scales",
     "quantize",

@@ -43,7 +43,7 @@ def _describe(device: torch.device) -> None:
 
 
 def _print_routes(device: torch.device) -> None:
-    rows = [("Recipe", *GEMM_NAMES)]
+    rows: list[tuple[str, ...]] = [("Recipe", *GEMM_NAMES)]
     for name, recipe in PRESETS.items():
         gemms = (getattr(recipe, gemm) for gemm in GEMM_NAMES)
         routes = (_C.route(str(device), g.a.text, g.b.text) if g else "not FP8" for g in gemms)

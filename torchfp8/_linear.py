@@ -19,7 +19,7 @@ class Converted(nn.Module):
 
     _float8: Projection
     weight: Tensor
-    bias: Tensor
+    bias: Any
 
     @property
     def recipe(self) -> Recipe:

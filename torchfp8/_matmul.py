@@ -73,7 +73,7 @@ class _ScaledMm(torch.autograd.Function):
         return product(a, b, bias, dtype, fast_accum)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b = ctx.saved_tensors
         for_a, for_b, for_bias, *_ = ctx.needs_input_grad
         matrix = grad.reshape(matrix_shape(grad.shape))

@@ -156,13 +156,21 @@ def _saving_hook() -> object:
     return None if hooks is None else hooks[0]
 
 
+def _keep_until_backward_ends(value: object) -> None:
+    def release() -> None:
+        nonlocal value
+        value = None
+
+    torch.autograd.Variable._execution_engine.queue_callback(release)
+
+
 def _recomputation_for(node: Position) -> _Recomputation:
     task, thread = torch._C._current_graph_task_id(), _C.next_node_position()[0]
     with _lock:
         current = _recomputations.get((task, thread))
         if current is None:
             current = _recomputations[task, thread] = _Recomputation()
-            torch.autograd.Variable._execution_engine.queue_callback(lambda owned=current: None)
+            _keep_until_backward_ends(current)
         if current.node == node:
             return current
         # A reentrant checkpoint runs a backward of its own, over nodes that it has just made.

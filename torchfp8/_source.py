@@ -30,7 +30,8 @@ class Usage(ast.NodeVisitor):
         root: ast.expr = node
         path: Path = ()
         while isinstance(root, ast.Attribute):
-            root, path = root.value, (root.attr, *path)
+            path = (root.attr, *path)
+            root = root.value
         if isinstance(root, ast.Name) and root.id == self.self_name:
             self.paths.add(path)
         elif isinstance(root, ast.Call) and ast.unparse(root.func) == "super":

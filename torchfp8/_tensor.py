@@ -204,7 +204,7 @@ class _Quantize(torch.autograd.Function):
         return Float8Tensor(qdata.reshape(x.shape), grid, scaling, x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 
 
@@ -215,5 +215,5 @@ class _Dequantize(torch.autograd.Function):
         return values_of(x, dtype).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None

@@ -1,8 +1,7 @@
-"""Models, batches and a recorder of collectives, for code that runs on the ranks."""
+"""Models and batches for code that runs on the ranks."""
 
 import functools
 import itertools
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,8 +16,6 @@ from torch.distributed.tensor.parallel import (
     RowwiseParallel,
     parallelize_module,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import torchfp8
 from torchfp8.distributed import (
@@ -72,10 +69,7 @@ def convert(model, recipe="tensorwise", **options):
 def stack(device, widths):
     """Blocks of one linear layer each, the same on every rank."""
     torch.manual_seed(0)
-    blocks = [
-        Block(nn.Linear(inputs, outputs))
-        for inputs, outputs in itertools.pairwise(widths)
-    ]
+    blocks = [Block(nn.Linear(inputs, outputs)) for inputs, outputs in itertools.pairwise(widths)]
     return varied(nn.Sequential(*blocks)).to(device)
 
 
@@ -137,48 +131,3 @@ def parallelize_mlp(mlp, mesh, styles, sequence_dim=None, local=True, prepares=T
         )
         parallelize_module(mlp, mesh, style)
     return mlp
-
-
-class Collective(NamedTuple):
-    kind: str
-    dtype: torch.dtype
-    size: int  # In bytes, of the whole: an all-gather's output or a reduce-scatter's input.
-    ranks: tuple[int, ...]
-    in_backward: bool
-
-
-class Recorder(TorchDispatchMode):
-    """Notes every collective, and the name of every other operator."""
-
-    def __init__(self):
-        super().__init__()
-        self.collectives, self.operators = [], []
-
-    def of(self, kind):
-        return [each for each in self.collectives if each.kind == kind]
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if DTensor in types:
-            return NotImplemented  # To see what DTensor turns it into.
-        result = func(*args, **(kwargs or {}))
-        name = func.name().replace("_", "")
-        self.operators.append(func.name())
-        if "c10d" in func.namespace and "wait" not in name and "wrap" not in name:
-            kinds = ("allgather", "allreduce", "reducescatter")
-            kind = next((kind for kind in kinds if kind in name), name)
-            tensors = [x for x in tree_leaves((args, result)) if isinstance(x, torch.Tensor)]
-            largest = max(tensors, key=torch.numel)
-            in_backward = torch._C._current_graph_task_id() != -1
-            self.collectives.append(
-                Collective(kind, largest.dtype, largest.nbytes, _ranks_of(args), in_backward)
-            )
-        return result
-
-
-def _ranks_of(args):
-    if isinstance(args[-1], str):
-        group = dist.distributed_c10d._resolve_process_group(args[-1])
-    else:
-        boxed = next(x for x in args if isinstance(x, torch.ScriptObject | dist.ProcessGroup))
-        group = boxed if isinstance(boxed, dist.ProcessGroup) else dist.ProcessGroup.unbox(boxed)
-    return tuple(dist.get_process_group_ranks(group))

@@ -9,7 +9,6 @@ from parallel_support import (
     RECIPES,
     STOCK_STYLES,
     GatedMlp,
-    Recorder,
     batches,
     check_training,
     convert,
@@ -25,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import torchfp8
+from benchmarks.recorder import Recorder
 from torchfp8.testing import assert_data_parallel_parity, assert_tensor_parallel_parity
 
 WIDTHS = (32, 32, 32, 32)

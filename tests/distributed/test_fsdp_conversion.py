@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from parallel_support import (
-    Recorder,
     batches,
     check_training,
     convert,
@@ -29,6 +28,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import torchfp8
+from benchmarks.recorder import Recorder
 
 WIDTHS = (32, 65, 32)
 

@@ -10,7 +10,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from parallel_support import (
     RECIPES,
-    Recorder,
     batches,
     check_training,
     convert,
@@ -30,6 +29,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torchfp8
+from benchmarks.recorder import Recorder
 
 
 def bare_layers(device, width, count=2):

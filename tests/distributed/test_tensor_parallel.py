@@ -10,7 +10,6 @@ from parallel_support import (
     RECIPES,
     STOCK_STYLES,
     GatedMlp,
-    Recorder,
     batches,
     convert,
     loss_of,
@@ -26,6 +25,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import torchfp8
+from benchmarks.recorder import Recorder
 from torchfp8.distributed import PrepareFloat8ModuleInput
 from torchfp8.testing import assert_data_parallel_parity, assert_tensor_parallel_parity
 

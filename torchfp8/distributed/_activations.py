@@ -122,7 +122,7 @@ class _GatherInput(torch.autograd.Function):
         return DTensor.from_local(local, x.device_mesh, [Replicate()], run_check=False)
 
     @staticmethod
-    def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None, None]:
         return grad.redistribute(placements=ctx.placements), None, None
 
 

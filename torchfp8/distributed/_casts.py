@@ -37,6 +37,10 @@ class Wanted(NamedTuple):
         return all(mine in (None, other) for mine, other in zip(self, held, strict=True))
 
     @property
+    def texts(self) -> list[str | None]:
+        return [scaling.text if scaling else None for scaling in self]
+
+    @property
     def transposes_exactly(self) -> bool:
         """Whether the second orientation is the first one's bytes, transposed."""
         return self.rows is not None and self.rows == self.columns and self.rows.tile[0] != 1
@@ -133,7 +137,7 @@ def amax_for(scaling: Scaling | None, whole: Tensor | None, lines: Tensor | None
 def cast(
     x: Tensor, wanted: Wanted, amaxes: Amaxes, *, records: bool = False, sums: bool = False
 ) -> Casts:
-    rows, columns = (scaling and scaling.text for scaling in wanted)
+    rows, columns = wanted.texts
     if rows is None and columns is None:
         return Casts()
     results = ops.quantize(
@@ -147,7 +151,7 @@ def cast_alone(
     x: Tensor, wanted: Wanted, step: Tensor | None, operand: int, *, sums: bool, compiling: bool
 ) -> Casts:
     """An input or gradient that no other rank has a part of, cast as in an unsharded layer."""
-    rows, columns = (scaling and scaling.text for scaling in wanted)
+    rows, columns = wanted.texts
     is_gradient = operand == GRAD_OUTPUT
     results = ops._cast_activation.default(x, rows, columns, step, is_gradient, sums, compiling)
     return _as_casts(results, rows, columns)

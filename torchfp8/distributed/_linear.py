@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.distributed.tensor import Partial, Shard
 
 from torchfp8._native import ops
-from torchfp8._recipe import Recipe
+from torchfp8._recipe import Gemm, Recipe
+from torchfp8._scaling import Scaling
 from torchfp8._tensor import matrix_shape
 from torchfp8.distributed._activations import GatheredActivation, gather_casts, has_divided_tokens
 from torchfp8.distributed._casts import (
@@ -75,7 +76,7 @@ class ParallelLinear(torch.autograd.Function):
         ctx.weight = (weight.shape, w.shape, w.dtype)
 
         gemm, for_weight = recipe.output, recipe.grad_weight if call.wants_grad_weight else None
-        of_input = Wanted(gemm and gemm.a, for_weight and for_weight.b)
+        of_input = Wanted(_a_of(gemm), _b_of(for_weight))
         if isinstance(x, GatheredActivation) and of_input.is_within(x.layout_of_parts):
             inputs = x.casts()
         else:
@@ -83,6 +84,7 @@ class ParallelLinear(torch.autograd.Function):
         weights = _cast_weight(ctx, w, call)
         ctx.measured = (inputs.measured, weights.measured)
 
+        kept: tuple[Tensor | None, ...]
         kept = inputs.columns[:2] if for_weight and inputs.columns else (None, None)
         if call.wants_grad_weight and for_weight is None:
             kept = (values_of(x).to(call.dtype), None)
@@ -94,7 +96,7 @@ class ParallelLinear(torch.autograd.Function):
         if b is not None and not plan.adds_bias():
             b = torch.zeros_like(b)
         if gemm is None:
-            operands = (None if t is None else values_of(t).to(call.dtype) for t in (x, w, b))
+            operands = [values_of(t).to(call.dtype) for t in (x, w, b) if t is not None]
             output = torch.nn.functional.linear(*operands).detach()
         else:
             size = (*x.shape[:-1], plan.outputs.lead + w.shape[0])
@@ -107,7 +109,7 @@ class ParallelLinear(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError(
                 "sharded FP8 layers do not support double backward (create_graph=True). Leave the "
@@ -143,6 +145,14 @@ class ParallelLinear(torch.autograd.Function):
         return grad_input, grad_weight, grad_bias, None
 
 
+def _a_of(gemm: Gemm | None) -> Scaling | None:
+    return gemm.a if gemm else None
+
+
+def _b_of(gemm: Gemm | None) -> Scaling | None:
+    return gemm.b if gemm else None
+
+
 def _cast_activation(
     x: Tensor, wanted: Wanted, features: Cut, call: Call, operand: int, sums: bool = False
 ) -> Casts:
@@ -158,7 +168,7 @@ def _cast_weight(ctx: Any, weight: Tensor, call: Call) -> Casts:
     """The rows. Leaves in `ctx` what backward needs for the columns."""
     plan, gemm, step = call.plan, call.recipe.output, call.delayed.step
     for_input = call.recipe.grad_input if call.wants_grad_input else None
-    wanted = Wanted(gemm and gemm.b, for_input and for_input.b)
+    wanted = Wanted(_b_of(gemm), _b_of(for_input))
     ctx.is_fp8, ctx.weight_amax = False, None
     if not any(wanted):
         return Casts()
@@ -184,7 +194,7 @@ def _cast_gradient(
     plan = call.plan
     for_input = call.recipe.grad_input if wants_input else None
     for_weight = call.recipe.grad_weight if wants_weight else None
-    wanted = Wanted(for_input and for_input.a, for_weight and for_weight.a)
+    wanted = Wanted(_a_of(for_input), _a_of(for_weight))
     all_in_fp8 = any(wanted) and (wants_input, wants_weight) == tuple(map(bool, wanted))
     if call.scatter_dim is not None and all_in_fp8 and has_divided_tokens(grad):
         return None, gather_casts(grad, wanted, call.delayed.step, GRAD_OUTPUT)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from torchfp8._layout import ceil_div
 from torchfp8._recipe import Recipe, fp8_gemms
@@ -63,7 +63,7 @@ def plan_for(input: Tensor, weight: Tensor, recipe: Recipe) -> Plan:
         Partial(),
         Shard(input.ndim - 1),
     )
-    rows = []
+    rows: list[tuple[Placement, ...]] = []
     cuts: tuple[list[int], ...] = ([], [], [])
     for dim, (place, given) in enumerate(zip(weight.placements, input.placements, strict=True)):
         if place == Shard(0):

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel
 
+from torchfp8._linear import Converted
 from torchfp8._sharing import SCATTER_ATTRIBUTE, sharings
 from torchfp8.distributed._activations import gather_input, has_divided_tokens
 
@@ -111,7 +112,7 @@ def _with_hook_kept_inline(module: nn.Module) -> nn.Module:
 
 
 def _check_one_recipe(layers: dict[str, nn.Linear]) -> None:
-    converted = {name: x._float8.recipe for name, x in layers.items() if hasattr(x, "_float8")}  # type: ignore[union-attr]
+    converted = {name: x.recipe for name, x in layers.items() if isinstance(x, Converted)}
     fix = "Pass fwd_config_submodule_fqn to name the layer whose recipe quantizes the input."
     if any(recipe != next(iter(converted.values())) for recipe in converted.values()):
         recipes = {name: recipe.name for name, recipe in converted.items()}

@@ -16,6 +16,7 @@ from torchfp8.distributed._gathered import Gathered, written_by
 from torchfp8.distributed._shard import WeightLayout, WeightShard
 
 aten = torch.ops.aten
+_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 # How FSDP2 and `Module.to` make the shard's successor.
 _SUCCESSORS = (
@@ -102,13 +103,12 @@ class ShardedWeight(Tensor):
     def _forget_amaxes(self) -> None:
         sharing = sharing_of(self.number)
         shard = None if sharing is None else sharing.shard
-        if shard is not None and torch._C._is_alias_of(self.master, shard.master):
+        if shard is not None and _is_alias_of(self.master, shard.master):
             shard.measurement = None
 
     def untyped_storage(self) -> torch.UntypedStorage:
         # FSDP2 compares storages to learn whether the shard is still its padded one.
-        owner = self.master if type(self.master) is Tensor else super()
-        return owner.untyped_storage()
+        return Tensor.untyped_storage(self.master if type(self.master) is Tensor else self)
 
     def data_ptr(self) -> int:
         return self.master.data_ptr()
@@ -202,7 +202,7 @@ def _opaque_operand(
     payloads: Tensor, amaxes: Tensor, ticket: Tensor, dtype: torch.dtype, transposed: bool, *_: Any
 ) -> tuple[Tensor, Tensor]:
     data, scale, _text = _operand(payloads, amaxes, ticket, dtype, transposed)
-    return data.clone() if torch._C._is_alias_of(data, payloads) else data, scale.clone()
+    return data.clone() if _is_alias_of(data, payloads) else data, scale.clone()
 
 
 @_opaque_operand.register_fake
