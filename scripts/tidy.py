@@ -37,14 +37,16 @@ def main() -> int:
     arguments = parser.parse_args()
     commands = host_commands(arguments.build)
     sources = [file.resolve() for file in arguments.files] or list(commands)
+    # PyPI's clang-tidy has no omp.h, so it borrows the compiler's.
+    headers = subprocess.check_output(["c++", "-print-file-name=include"], text=True).strip()
+    after_own_headers = f"--extra-arg=-idirafter{headers}"
 
     with tempfile.TemporaryDirectory() as database, ThreadPoolExecutor(arguments.jobs) as pool:
         Path(database, "compile_commands.json").write_text(json.dumps(list(commands.values())))
 
         def passes(source: Path) -> bool:
-            result = subprocess.run(
-                ["clang-tidy", "--quiet", "-p", database, source], capture_output=True, text=True
-            )
+            command = ["clang-tidy", "--quiet", "-p", database, after_own_headers, source]
+            result = subprocess.run(command, capture_output=True, text=True)
             if result.returncode != 0:
                 print(result.stdout, result.stderr, flush=True)
             return result.returncode == 0

@@ -10,7 +10,7 @@ namespace {
 // All the blocks fit on an H100 at once. They sweep the tensor together, and so leave its end in
 // the L2 cache, where the quantize kernel starts.
 constexpr int kAmaxThreads = 256;
-constexpr int kAmaxBlocksPerSm = 4;
+[[maybe_unused]] constexpr int kAmaxBlocksPerSm = 4;  // The harness has no launch bounds.
 constexpr int kLoadsInFlight = 4;
 constexpr int kScaleThreads = 256;
 

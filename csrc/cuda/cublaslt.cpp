@@ -151,7 +151,7 @@ struct HashBySize {
 };
 
 // One cache for each thread, since every call writes its pointers into the descriptor.
-const Prepared& prepared(const GemmPlan& plan, int device) {
+Prepared& prepared(const GemmPlan& plan, int device) {
   thread_local std::unordered_map<Key, Prepared, HashBySize> cache;
   const Key key{.shape = plan.shape, .device = device};
   if (cache.size() >= kMostCachedShapes && !cache.contains(key)) {
@@ -223,7 +223,7 @@ Hardware hardware_of(int device) {
 
 bool run_gemm(const GemmPlan& plan, int device, cudaStream_t stream,
               const WorkspaceSource& workspace) {
-  const auto& [handle, gemm, algorithm] = prepared(plan, device);
+  auto& [handle, gemm, algorithm] = prepared(plan, device);
   if (!algorithm) {
     return false;
   }
@@ -236,6 +236,7 @@ bool run_gemm(const GemmPlan& plan, int device, cudaStream_t stream,
                      gemm.b.get(), &beta, plan.d, gemm.d.get(), plan.d, gemm.d.get(),
                      &algorithm->algo, bytes > 0 ? workspace(bytes) : nullptr, bytes, stream);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED) {
+    algorithm.reset();  // Later calls need not ask again.
     return false;
   }
   check(status, "cublasLtMatmul");

@@ -222,15 +222,17 @@ __global__ void __launch_bounds__(kMostThreads)
     }
     strip.store(job.grad_x, row, Octet<kDtype>::from(values));
   }
-  const int64_t first = (share * strip.width) + strip.column;
+  const Strip<Dtype::kFloat32, true> shares{stride, strip.width, strip.column};
+  if (job.grad_weight_shares != nullptr) {
+    shares.store(job.grad_weight_shares, share, Octet<Dtype::kFloat32>::from(grad_weight));
+  }
+  if (job.grad_bias_shares != nullptr) {
+    float grad_bias[kOctet];
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
-    if (job.grad_weight_shares != nullptr && strip.has(i)) {
-      job.grad_weight_shares[first + i] = grad_weight[i];
+    for (int i = 0; i < kOctet; ++i) {
+      grad_bias[i] = shared.grad_bias[i][threadIdx.x];
     }
-    if (job.grad_bias_shares != nullptr && strip.has(i)) {
-      job.grad_bias_shares[first + i] = shared.grad_bias[i][threadIdx.x];
-    }
+    shares.store(job.grad_bias_shares, share, Octet<Dtype::kFloat32>::from(grad_bias));
   }
 }
 

@@ -24,7 +24,7 @@ constexpr int kVectorsPerLine = kBlock / sizeof(uint4);
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
 constexpr int kBlocksPerSm = 3;
 #else
-constexpr int kBlocksPerSm = 2;
+[[maybe_unused]] constexpr int kBlocksPerSm = 2;  // The harness has no launch bounds.
 #endif
 
 // One word for each patch of each line. The 4 spare words spread a warp's patches over the banks.
@@ -60,8 +60,8 @@ struct Place {
 template <Dtype kDtype>
 __device__ __forceinline__ Patch<kDtype> load_patch(const Matrix& x, bool vectorizable,
                                                     const Place& at) {
-  const int64_t row = at.first_row() + (at.down * kOctet);
-  const int64_t column = at.first_column() + (at.across * kOctet);
+  const int64_t row = at.first_row() + (int64_t{at.down} * kOctet);
+  const int64_t column = at.first_column() + (int64_t{at.across} * kOctet);
   Patch<kDtype> patch;
   if (vectorizable && row + kOctet <= x.rows && column + kOctet <= x.columns) {
     // No branch between the loads, so that all are in flight at once.
@@ -129,7 +129,11 @@ __device__ __forceinline__ void settle_runs(const Orientation& given, const Line
   Orientation side = given;
   side.scaling.tile = kTile;
   auto& words = shared.lines[line.side].words;
-#pragma unroll 1  // Unrolled, it spills registers on sm_100.
+#if __CUDA_ARCH__ >= 1000  // Each form spills registers on the other's GPUs.
+#pragma unroll 1
+#else
+#pragma unroll
+#endif
   for (int first = 0; first < kPatches; first += kPatchesPerRun) {
     uint32_t amax = 0;
     if constexpr (kTile.is_tensor()) {
@@ -149,8 +153,8 @@ __device__ __forceinline__ void settle_runs(const Orientation& given, const Line
       }
       return;
     }
-    const uint32_t multiplier =
-        to_bits(settle_run(side, line.extent, line.index, line.depth + (first * kOctet), amax));
+    const uint32_t multiplier = to_bits(
+        settle_run(side, line.extent, line.index, line.depth + (int64_t{first} * kOctet), amax));
 #pragma unroll
     for (int i = 0; i < kPatchesPerRun; ++i) {
       words[first + i][line.local] = multiplier;
@@ -193,8 +197,8 @@ __device__ __forceinline__ void write_rows(const QuantizeJob& job, const Patch<k
                                            const Place& at, const QuantizeShared& shared) {
   const bool odd = at.across % 2 != 0;
   const int64_t pitch = padded(job.x.columns);
-  const int64_t row = at.first_row() + (at.down * kOctet) + (odd ? 1 : 0);
-  const int64_t column = at.first_column() + (at.across / 2 * kPadding);
+  const int64_t row = at.first_row() + (int64_t{at.down} * kOctet) + (odd ? 1 : 0);
+  const int64_t column = at.first_column() + (int64_t{at.across / 2} * kPadding);
   const bool inside = row < padded(job.x.rows) && column < pitch;
 #pragma unroll
   for (int i = 0; i < kOctet; i += 2) {
@@ -245,7 +249,7 @@ __device__ __forceinline__ void write_columns(const QuantizeJob& job, const Plac
   constexpr int kLinesAtOnce = kQuantizeThreads / kVectorsPerLine;
   const int vector = static_cast<int>(threadIdx.x) % kVectorsPerLine;
   const int64_t pitch = padded(job.x.rows);
-  const int64_t depth = at.first_row() + (vector * kPadding);
+  const int64_t depth = at.first_row() + (int64_t{vector} * kPadding);
 #pragma unroll
   for (int first = 0; first < kBlock; first += kLinesAtOnce) {
     const int local = first + (static_cast<int>(threadIdx.x) / kVectorsPerLine);

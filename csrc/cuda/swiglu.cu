@@ -31,7 +31,7 @@ struct Division {
     const int thread = static_cast<int>((blockIdx.x * kSwigluThreads) + threadIdx.x);
     for (int task = thread / kWarp; task < bands * phases; task += kWarpsInGrid) {
       const int64_t column =
-          (static_cast<int64_t>(task % bands) * kWarpColumns) + (thread % kWarp * kOctet);
+          (static_cast<int64_t>(task % bands) * kWarpColumns) + (int64_t{thread % kWarp} * kOctet);
       work(StripType{x.rows, x.columns, column}, task / bands);
     }
   }

@@ -69,6 +69,12 @@ OptionalTensor multiply_natively(GemmLibrary library, const Product& product) {
   return fused_bias ? result.contiguous() : finish(result, product);
 }
 
+bool has_row_scales(const Product& product) {
+  const Tile a = product.a.scaling.tile;
+  const Tile b = product.b.scaling.tile;
+  return a.spans_axis() && b.spans_axis() && !(a.is_tensor() && b.is_tensor());
+}
+
 OptionalTensor multiply_then_rescale(GemmLibrary library, const Product& product) {
   const auto unscaled = [](const Fp8& operand) {
     return Fp8{.data = operand.data, .scale = {}, .scaling = {.format = operand.scaling.format}};
@@ -121,16 +127,22 @@ Tensor multiply_dequantized(const Product& product, bool has_bf16_gemm) {
 
 Tensor multiply_on(const cuda::Hardware& hardware, GemmLibrary library, const Product& product) {
   const Route route = cuda::choose_route(hardware, product.a.scaling, product.b.scaling);
+  constexpr const char* kRefused = "has no safe algorithm for a shape of";
   if (route != Route::kNative) {
     warn_of_route(hardware, product, route, "has no mode for");
+  } else if (OptionalTensor result = multiply_natively(library, product)) {
+    return *std::move(result);
   }
   if (route != Route::kEmulated) {
-    const OptionalTensor result = route == Route::kNative ? multiply_natively(library, product)
-                                                          : multiply_then_rescale(library, product);
-    if (result) {
-      return *result;
+    // The library refuses row scales on some shapes where it takes none.
+    if (OptionalTensor result =
+            has_row_scales(product) ? multiply_then_rescale(library, product) : std::nullopt) {
+      if (route == Route::kNative) {
+        warn_of_route(hardware, product, Route::kRescaled, kRefused);
+      }
+      return *std::move(result);
     }
-    warn_of_route(hardware, product, Route::kEmulated, "has no safe algorithm for a shape of");
+    warn_of_route(hardware, product, Route::kEmulated, kRefused);
   }
   return multiply_dequantized(product, product.a.data.is_cuda() && hardware.capability >= 80);
 }

@@ -105,8 +105,9 @@ MatrixView::MatrixView(const Tensor& x)
              .dtype = checked_dtype(x.scalar_type(), "x"),
              .rows = row_count(x.sym_sizes()).expect_int(),
              .columns = column_count(x.sym_sizes()).expect_int(),
-             .row_stride = matrix.columns,
+             .row_stride = 0,
              .column_stride = 1} {
+  matrix.row_stride = matrix.columns;
   if (!x.is_contiguous()) {
     owner = x.reshape({matrix.rows, matrix.columns});
     matrix.row_stride = owner.stride(0);

@@ -241,13 +241,14 @@ def test_it_compiles_as_an_input_and_within_a_graph(device, scaling):
 
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
-    for tokens in (21, 32, 200):
+    for tokens in (21, 32, 200, 512):
         x = varied(tokens, 40, device=device).requires_grad_()
         actual, expected = compiled(x, w), function(x, w)
         assert_identical(actual, expected)
         gradients = [torch.autograd.grad(outputs, x, expected) for outputs in (actual, expected)]
         torch.testing.assert_close(*gradients)
-    assert counter.frame_count == 1
+    # MX scales lie in bands of 128 rows, and torch specialises on a dimension of size 1.
+    assert counter.frame_count == (2 if scaling == MX else 1)
 
 
 @compiles

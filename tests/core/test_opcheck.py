@@ -38,6 +38,7 @@ def samples(device):
     for recipe in ("tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8"):
         yield "linear", recipe, (*layer(), recipe)
     yield "_linear", "delayed", (*layer(), Recipe.delayed().text, step, pending, False)
+    yield "_cast_activation", "", (x, TENSOR, ROW, None, True, True, False)
     yield "_amax_candidates", "", (x, step, 1)
     yield "_line_amax", "", (x,)
     yield "_dequantize", "", (*fp8(21, MX), torch.bfloat16)
@@ -72,6 +73,7 @@ def test_opcheck(device, case):
 def test_every_operator_has_a_sample():
     registered = torch._C._dispatch_get_all_op_names()
     names = {name.split("::")[1] for name in registered if name.startswith("torchfp8::")}
-    # tests/fusion checks these.
-    names = {name for name in names if not name.startswith(("_norm", "_swiglu"))}
+    # tests/fusion checks the first two. The others need ranks, and tests/distributed compiles them.
+    elsewhere = ("_norm", "_swiglu", "_gathered_", "_share_after_backward")
+    names = {name for name in names if not name.startswith(elsewhere)}
     assert names == {name for name, _ in CASES}

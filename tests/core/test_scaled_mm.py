@@ -44,6 +44,24 @@ def test_every_pair_of_tiles(device, a_tile, b_tile):
         assert relative_error(actual.cpu(), expected) < bound
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("preset", ["tensorwise", "rowwise", "blockwise", "mxfp8"])
+def test_each_presets_output_gemm_with_a_bias_in_every_dtype(device, preset, dtype):
+    gemm = Recipe.preset(preset).output
+    a, b, bias = torch.randn(50, 176), torch.randn(140, 176), torch.randn(140).to(dtype)
+    operands = *operand(a.to(device), gemm.a), *operand(b.to(device), gemm.b)
+    actual = ops.scaled_mm(*operands, (50, 140), bias.to(device), dtype, gemm.fast_accum)
+    bound = gemm_tolerance(device) + torch.finfo(dtype).eps / 2
+    assert relative_error(actual.cpu(), reference.product(a, b, gemm) + bias) < bound
+
+
+def test_a_shape_on_which_an_h100_is_reported_to_refuse_row_scales(device):
+    rows = Scaling(tile=(1, 0))
+    a, b = (quantize(torch.randn(lines, 9216, device=device), rows) for lines in (127, 3072))
+    expected = a.dequantize() @ b.dequantize().t()
+    assert relative_error(scaled_mm(a, b, out_dtype=torch.bfloat16), expected) < 1e-2
+
+
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 5, 7), (3, 0, 7), (3, 5, 0), (0, 0, 0)])
 @pytest.mark.parametrize("tile", TILES, ids=str)
 def test_an_empty_product_is_zero_or_the_bias(device, tile, m, n, k):

@@ -55,7 +55,8 @@ struct Problem {
         b(reference::quantize(random_values(n, k), product.b.scaling).dequantized()) {}
 
   // Checks the result, and returns the plans that the library was given.
-  std::vector<cuda::GemmPlan> solve(const Hardware& hardware, bool refuse = false,
+  // It refuses the first `refusals` of them.
+  std::vector<cuda::GemmPlan> solve(const Hardware& hardware, size_t refusals = 0,
                                     at::ScalarType out_dtype = at::kFloat, bool has_bias = true) {
     CAPTURE(hardware.capability, to_text(product.a.scaling), to_text(product.b.scaling), product.m,
             product.n, out_dtype, has_bias);
@@ -66,10 +67,11 @@ struct Problem {
     std::vector<cuda::GemmPlan> plans;
     const auto library = [&](const cuda::GemmPlan& plan) {
       plans.push_back(plan);
-      if (!refuse) {
+      const bool accepted = plans.size() > refusals;
+      if (accepted) {
         CHECK(run_on_model(hardware, plan));
       }
-      return !refuse;
+      return accepted;
     };
     const Tensor out = ops::multiply_on(hardware, library, product);
     REQUIRE(out.sizes().vec() == std::vector{product.m, product.n});
@@ -134,10 +136,10 @@ TEST_CASE("each route adds the bias and drops the padding, in every dtype") {
     Problem problem("e4m3/1x0/pow2", "e4m3/0x0/pow2", m, n, 33);
     for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
       for (const bool has_bias : {false, true}) {
-        problem.solve({80, 130100}, false, dtype, has_bias);
-        const cuda::GemmPlan rescaled = problem.solve({89, 130100}, false, dtype, has_bias).at(0);
+        problem.solve({80, 130100}, 0, dtype, has_bias);
+        const cuda::GemmPlan rescaled = problem.solve({89, 130100}, 0, dtype, has_bias).at(0);
         CHECK(rescaled.shape.d_type == Dtype::kFloat32);
-        const cuda::GemmPlan native = problem.solve({90, 130100}, false, dtype, has_bias).at(0);
+        const cuda::GemmPlan native = problem.solve({90, 130100}, 0, dtype, has_bias).at(0);
         CHECK(native.shape.has_bias == (has_bias && dtype != at::kFloat));
         CHECK(native.shape.fast_accum);
       }
@@ -168,10 +170,23 @@ TEST_CASE("a shape that the library refuses is emulated, with one warning") {
   for (const int capability : {90, 89}) {
     const Warnings warnings;
     for (int call = 0; call < 2; ++call) {
-      CHECK(problem.solve({capability, 130102}, /*refuse=*/true, at::kBFloat16).size() == 1);
+      const auto plans = problem.solve({capability, 130102}, /*refusals=*/2, at::kBFloat16);
+      CHECK(plans.size() == (capability == 90 ? 2 : 1));
     }
     REQUIRE(warnings.messages.size() == (capability == 90 ? 1 : 2));
     CHECK(warnings.messages.back().find("no safe algorithm") != std::string::npos);
+  }
+}
+
+TEST_CASE("a refusal of row scales alone keeps the product in FP8") {
+  const Warnings warnings;
+  const auto plans = Problem("e4m3/1x0/pow2", "e4m3/0x0/pow2").solve({90, 130103}, /*refusals=*/1);
+  REQUIRE(plans.size() == 2);
+  CHECK(plans[1].shape.a_mode == cuda::ScaleMode::kScalar);
+  REQUIRE(warnings.messages.size() == 1);
+  CHECK(warnings.messages[0].find("'cuBLASLt+rescale'") != std::string::npos);
+  for (const char* scaling : {"e4m3/0x0/none", "e4m3/1x128/pow2"}) {
+    CHECK(Problem(scaling, scaling).solve({90, 130103}, /*refusals=*/1).size() == 1);
   }
 }
 
@@ -201,7 +216,8 @@ TEST_CASE("a producer's report spares the cast its amax pass") {
 
   harness::traffic = {};
   ops::norm_backward(x, x, x[0], statistics, false, true, false);
-  check_cost({"norm's backward", 1, 0, 6});
+  // Each team writes a row of fp32 weight gradients, and at this size there is a team for each row.
+  check_cost({"norm's backward", 1, 0, 6 + 4});
 
   harness::traffic = {};
   const auto [gated, gated_amax] = ops::swiglu_forward(x, x, "tensor");
