@@ -26,9 +26,9 @@ void CpuKernels::amax_candidates(const Matrix& x, const float* known, float* can
     for (int64_t run = begin; run < end; ++run) {
       const int64_t column = run % runs_per_row * kRun;
       const int64_t length = std::min<int64_t>(kRun, flat.columns - column);
-      const float* values =
-          read_run(lanes_, flat, run / runs_per_row, column, length, buffer.data());
-      amax = larger(amax, lanes_.amax(values, padded(length)));
+      const Run values =
+          stream_run(lanes_, flat, run / runs_per_row, column, length, buffer.data());
+      amax = larger(amax, lanes_.amax(values));
     }
     candidates[share] = from_bits(amax);
   });

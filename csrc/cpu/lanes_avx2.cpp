@@ -18,6 +18,19 @@ TORCHFP8_AVX2 inline __m128i load16(const void* address) {
   return _mm_loadu_si128(static_cast<const __m128i*>(address));
 }
 
+// Eight elements, from the one at `index`.
+template <Dtype kDtype>
+TORCHFP8_AVX2 inline __m256 load(const void* elements, int64_t index) {
+  if constexpr (kDtype == Dtype::kFloat32) {
+    return _mm256_loadu_ps(static_cast<const float*>(elements) + index);
+  }
+  const __m128i halves = load16(static_cast<const uint16_t*>(elements) + index);
+  if constexpr (kDtype == Dtype::kFloat16) {
+    return _mm256_cvtph_ps(halves);
+  }
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
+}
+
 TORCHFP8_AVX2 inline __m256i magnitudes(__m256 values) {
   return _mm256_and_si256(_mm256_castps_si256(values), splat(0x7fffffff));
 }
@@ -33,12 +46,11 @@ TORCHFP8_AVX2 void widen(const void* source, Dtype dtype, int64_t count, float* 
   int64_t i = 0;
   if (dtype == Dtype::kBFloat16) {
     for (; i + 8 <= count; i += 8) {
-      const __m256i bits = _mm256_slli_epi32(_mm256_cvtepu16_epi32(load16(halves + i)), 16);
-      _mm256_storeu_ps(values + i, _mm256_castsi256_ps(bits));
+      _mm256_storeu_ps(values + i, load<Dtype::kBFloat16>(source, i));
     }
   } else if (dtype == Dtype::kFloat16) {
     for (; i + 8 <= count; i += 8) {
-      _mm256_storeu_ps(values + i, _mm256_cvtph_ps(load16(halves + i)));
+      _mm256_storeu_ps(values + i, load<Dtype::kFloat16>(source, i));
     }
   }
   if (i < count) {
@@ -64,12 +76,29 @@ TORCHFP8_AVX2 void narrow(const float* values, int64_t count, Dtype dtype, void*
   }
 }
 
-TORCHFP8_AVX2 uint32_t amax(const float* values, int64_t count) {
+// Magnitudes of 16 bits order as integers too, so only the largest is widened.
+TORCHFP8_AVX2 uint32_t amax_of_halves(Run run) {
+  __m256i largest = _mm256_setzero_si256();
+  for (int64_t i = 0; i < run.count; i += 16) {
+    const auto* halves = reinterpret_cast<const __m256i*>(run.reach<Dtype::kFloat16>(i));
+    largest =
+        _mm256_max_epu16(largest, _mm256_and_si256(_mm256_loadu_si256(halves), splat(0x7fff7fff)));
+  }
+  const auto bits = static_cast<uint16_t>(
+      largest_lane(_mm256_max_epu16(largest, _mm256_slli_epi32(largest, 16))) >> 16U);
+  return to_bits(run.dtype == Dtype::kBFloat16 ? widen_bfloat16(bits) : widen_float16(bits));
+}
+
+TORCHFP8_AVX2 uint32_t amax(Run run) {
+  if (run.dtype != Dtype::kFloat32) {
+    return amax_of_halves(run);
+  }
   __m256i even = _mm256_setzero_si256();
   __m256i odd = even;
-  for (int64_t i = 0; i < count; i += 16) {
-    even = _mm256_max_epu32(even, magnitudes(_mm256_loadu_ps(values + i)));
-    odd = _mm256_max_epu32(odd, magnitudes(_mm256_loadu_ps(values + i + 8)));
+  for (int64_t i = 0; i < run.count; i += 16) {
+    const auto* values = reinterpret_cast<const float*>(run.reach<Dtype::kFloat32>(i));
+    even = _mm256_max_epu32(even, magnitudes(_mm256_loadu_ps(values)));
+    odd = _mm256_max_epu32(odd, magnitudes(_mm256_loadu_ps(values + 8)));
   }
   return largest_lane(_mm256_max_epu32(even, odd));
 }
@@ -97,46 +126,32 @@ TORCHFP8_AVX2 inline __m256i encode_magnitudes(__m256i bits) {
 }
 
 // Returns false if a product was not finite, and the codes are then of no use.
-template <Format kFormat, bool kEach>
-TORCHFP8_AVX2 bool encode_finite(const float* values, int64_t count, const float* multipliers,
-                                 uint8_t* codes) {
-  const __m256 common = _mm256_broadcast_ss(multipliers);
-  __m256i largest = _mm256_setzero_si256();
-  for (int64_t i = 0; i < count; i += 16) {
-    const __m256 low = _mm256_mul_ps(_mm256_loadu_ps(values + i),
-                                     kEach ? _mm256_loadu_ps(multipliers + i) : common);
-    const __m256 high = _mm256_mul_ps(_mm256_loadu_ps(values + i + 8),
-                                      kEach ? _mm256_loadu_ps(multipliers + i + 8) : common);
-    largest = _mm256_max_epu32(largest, _mm256_max_epu32(magnitudes(low), magnitudes(high)));
-    const __m256i unsigned_codes = _mm256_packs_epi32(encode_magnitudes<kFormat>(magnitudes(low)),
-                                                      encode_magnitudes<kFormat>(magnitudes(high)));
-    // A saturating pack keeps each sign.
-    const __m256i signs = _mm256_packs_epi32(_mm256_castps_si256(low), _mm256_castps_si256(high));
-    const __m256i words = _mm256_or_si256(
-        unsigned_codes, _mm256_and_si256(_mm256_srli_epi16(signs, 8), _mm256_set1_epi16(0x80)));
-    const __m128i bytes =
-        _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(codes + i), _mm_shuffle_epi32(bytes, 0xd8));
+template <Dtype kDtype, Format kFormat>
+struct EncodeFinite {
+  TORCHFP8_AVX2 static bool call(Run run, const float* multipliers, bool each, uint8_t* codes) {
+    const __m256 common = _mm256_broadcast_ss(multipliers);
+    __m256i largest = _mm256_setzero_si256();
+    for (int64_t i = 0; i < run.count; i += 16) {
+      const char* values = run.reach<kDtype>(i);
+      const __m256 low =
+          _mm256_mul_ps(load<kDtype>(values, 0), each ? _mm256_loadu_ps(multipliers + i) : common);
+      const __m256 high = _mm256_mul_ps(load<kDtype>(values, 8),
+                                        each ? _mm256_loadu_ps(multipliers + i + 8) : common);
+      largest = _mm256_max_epu32(largest, _mm256_max_epu32(magnitudes(low), magnitudes(high)));
+      const __m256i unsigned_codes =
+          _mm256_packs_epi32(encode_magnitudes<kFormat>(magnitudes(low)),
+                             encode_magnitudes<kFormat>(magnitudes(high)));
+      // A saturating pack keeps each sign.
+      const __m256i signs = _mm256_packs_epi32(_mm256_castps_si256(low), _mm256_castps_si256(high));
+      const __m256i words = _mm256_or_si256(
+          unsigned_codes, _mm256_and_si256(_mm256_srli_epi16(signs, 8), _mm256_set1_epi16(0x80)));
+      const __m128i bytes =
+          _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(codes + i), _mm_shuffle_epi32(bytes, 0xd8));
+    }
+    return _mm256_movemask_epi8(_mm256_cmpgt_epi32(largest, splat(kInfinityBits - 1))) == 0;
   }
-  return _mm256_movemask_epi8(_mm256_cmpgt_epi32(largest, splat(kInfinityBits - 1))) == 0;
-}
-
-template <Format kFormat>
-TORCHFP8_AVX2 bool encode_finite(const float* values, int64_t count, const float* multipliers,
-                                 bool each, uint8_t* codes) {
-  return each ? encode_finite<kFormat, true>(values, count, multipliers, codes)
-              : encode_finite<kFormat, false>(values, count, multipliers, codes);
-}
-
-TORCHFP8_AVX2 void encode_all(const float* values, int64_t count, const float* multipliers,
-                              bool each, Format format, uint8_t* codes) {
-  const bool finite = format == Format::kE4M3
-                          ? encode_finite<Format::kE4M3>(values, count, multipliers, each, codes)
-                          : encode_finite<Format::kE5M2>(values, count, multipliers, each, codes);
-  if (!finite) {
-    portable_lanes().encode(values, count, multipliers, each, format, codes);
-  }
-}
+};
 
 // Through fp16, as decode() of formats.h goes.
 TORCHFP8_AVX2 void decode_all(const uint8_t* codes, int64_t count, float scale, Format format,
@@ -183,8 +198,8 @@ TORCHFP8_AVX2 void transpose(const uint8_t* source, int64_t source_pitch, uint8_
 }  // namespace
 
 const Lanes* avx2_lanes() {
-  static constexpr Lanes kLanes{"avx2", widen,      narrow,     amax,
-                                raise,  encode_all, decode_all, transpose};
+  static constexpr Lanes kLanes{
+      "avx2", widen, narrow, amax, raise, encode_with<EncodeFinite>, decode_all, transpose};
   // Every processor with AVX2 has F16C.
   return __builtin_cpu_supports("avx2") != 0 ? &kLanes : nullptr;
 }

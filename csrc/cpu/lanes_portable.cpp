@@ -28,11 +28,22 @@ void narrow(const float* values, int64_t count, Dtype dtype, void* target) {
   }
 }
 
-uint32_t amax(const float* values, int64_t count) {
-  uint32_t result = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    result = larger(result, magnitude(values[i]));
+// Calls `work(index, value)` on each element.
+template <class Work>
+void for_each(Run run, const Work& work) {
+  for (int64_t first = 0; first < run.count; first += kPadding) {
+    float values[kPadding];
+    widen(static_cast<const char*>(run.data) + (first * element_bytes(run.dtype)), run.dtype,
+          kPadding, values);
+    for (int i = 0; i < kPadding; ++i) {
+      work(first + i, values[i]);
+    }
   }
+}
+
+uint32_t amax(Run run) {
+  uint32_t result = 0;
+  for_each(run, [&](int64_t /*i*/, float value) { result = larger(result, magnitude(value)); });
   return result;
 }
 
@@ -42,11 +53,10 @@ void raise(const float* values, int64_t count, uint32_t* amax) {
   }
 }
 
-void encode_all(const float* values, int64_t count, const float* multipliers, bool each,
-                Format format, uint8_t* codes) {
-  for (int64_t i = 0; i < count; ++i) {
-    codes[i] = encode(scaled(values[i], multipliers[each ? i : 0]), format);
-  }
+void encode_all(Run run, const float* multipliers, bool each, Format format, uint8_t* codes) {
+  for_each(run, [&](int64_t i, float value) {
+    codes[i] = encode(scaled(value, multipliers[each ? i : 0]), format);
+  });
 }
 
 void decode_all(const uint8_t* codes, int64_t count, float scale, Format format, float* values) {

@@ -74,7 +74,8 @@ class Reporter {
       lanes_.raise(values, padded(shape_.columns), of_columns_.data());
     }
     if (report_.lines != nullptr) {
-      report_.lines[row] = from_bits(lanes_.amax(values, padded(shape_.columns)));
+      report_.lines[row] =
+          from_bits(lanes_.amax({values, Dtype::kFloat32, padded(shape_.columns)}));
     }
   }
 

@@ -24,7 +24,9 @@ class BlockQuantizer {
       : job_(job),
         lanes_(lanes),
         rows_amax_(supplied_tensor_amax(job.rows)),
-        columns_amax_(supplied_tensor_amax(job.columns)) {}
+        columns_amax_(supplied_tensor_amax(job.columns)),
+        reuses_rows_(has_one_scale(job.rows) && has_one_scale(job.columns) &&
+                     job.rows.scaling == job.columns.scaling && rows_amax_ == columns_amax_) {}
 
   void run(int64_t block) {
     const int64_t blocks_across = ceil_div(job_.x.columns, kBlock);
@@ -44,6 +46,10 @@ class BlockQuantizer {
   }
 
  private:
+  static bool has_one_scale(const Orientation& side) {
+    return side.data != nullptr && side.amax != nullptr && side.scaling.tile.is_tensor();
+  }
+
   static bool measures_square(const Orientation& side) {
     return side.measures() && side.scaling.tile.is_square();
   }
@@ -68,8 +74,9 @@ class BlockQuantizer {
     const int64_t columns = std::min<int64_t>(kBlock, x.columns - first_column);
     height_ = static_cast<int>(padded(rows));
     width_ = static_cast<int>(padded(columns));
-    // The hardware does not follow 128 short streams, so ask for the next block's share of each.
-    const bool prefetch = x.column_stride == 1 && first_column + kBlock + kBlock <= x.columns;
+    // Widened rows are read from a copy, so the next block is asked for here.
+    const bool prefetch = x.dtype != Dtype::kFloat32 && x.column_stride == 1 &&
+                          first_column + kBlock + kBlock <= x.columns;
     row_.fill(kZeros.data());
     for (int i = 0; i < rows; ++i) {
       row_[i] = read_run(lanes_, x, first_row + i, first_column, columns, widened_[i].data());
@@ -79,10 +86,15 @@ class BlockQuantizer {
     }
   }
 
+  // A part of one of the block's rows. Reading it asks for the same part of the next block.
+  Run run_of(int row, int first, int count) const {
+    return {row_[row] + first, Dtype::kFloat32, count, kBlock * sizeof(float)};
+  }
+
   void measure_block(int64_t block) {
     block_amax_ = 0;
     for (int i = 0; i < height_; ++i) {
-      block_amax_ = larger(block_amax_, lanes_.amax(row_[i], width_));
+      block_amax_ = larger(block_amax_, lanes_.amax(run_of(i, 0, width_)));
     }
     if (job_.block_amax != nullptr) {
       job_.block_amax[block] = from_bits(block_amax_);
@@ -121,7 +133,7 @@ class BlockQuantizer {
     return settle_run(side, extent, line, depth, tile.is_square() ? block_amax_ : run_amax);
   }
 
-  void quantize_rows() const {
+  void quantize_rows() {
     const Orientation& side = job_.rows;
     const Extent extent{.lines = job_.x.rows, .depth = job_.x.columns};
     const int run = run_length(side.scaling.tile);
@@ -130,14 +142,14 @@ class BlockQuantizer {
     for (int i = 0; i < std::max(lines, height_); ++i) {
       for (int first = 0; first < kBlock; first += run) {
         const int count = std::clamp(width_ - first, 0, run);
-        const float* values = row_[i] + std::min(first, width_);
+        const Run values = run_of(i, std::min(first, width_), count);
         if (i < lines) {
           multiplier = settle(side, extent, first_row_ + i, first_column_ + first,
-                              measures_runs(side) ? lanes_.amax(values, count) : 0);
+                              measures_runs(side) ? lanes_.amax(values) : 0);
         }
         if (side.data != nullptr && i < height_ && count > 0) {
           const int64_t offset = ((first_row_ + i) * padded(extent.depth)) + first_column_ + first;
-          lanes_.encode(values, count, &multiplier, false, side.scaling.format, side.data + offset);
+          lanes_.encode(values, &multiplier, false, side.scaling.format, side.data + offset);
         }
       }
     }
@@ -158,21 +170,25 @@ class BlockQuantizer {
       for (int j = 0; j < lines; ++j) {
         multipliers[j] = settle(side, extent, first_column_ + j, first_row_ + first, amax[j]);
       }
-      for (int i = first; side.data != nullptr && i < end; ++i) {
-        lanes_.encode(row_[i], width_, multipliers.data(), lines > 1, side.scaling.format,
+      for (int i = first; side.data != nullptr && !reuses_rows_ && i < end; ++i) {
+        lanes_.encode(run_of(i, 0, width_), multipliers.data(), lines > 1, side.scaling.format,
                       &codes_[static_cast<size_t>(i) * kBlock]);
       }
     }
-    if (side.data != nullptr) {
-      write_transposed(side.data);
+    if (reuses_rows_) {
+      const int64_t pitch = padded(job_.x.columns);
+      write_transposed(job_.rows.data + (first_row_ * pitch) + first_column_, pitch);
+    } else if (side.data != nullptr) {
+      write_transposed(codes_.data(), kBlock);
     }
   }
 
-  void write_transposed(uint8_t* data) const {
+  void write_transposed(const uint8_t* codes, int64_t codes_pitch) const {
+    uint8_t* data = job_.columns.data;
     const int64_t pitch = padded(job_.x.rows);
     for (int64_t j = 0; j < width_; j += kPadding) {
       for (int64_t i = 0; i < height_; i += kPadding) {
-        lanes_.transpose(&codes_[(i * kBlock) + j], kBlock,
+        lanes_.transpose(codes + (i * codes_pitch) + j, codes_pitch,
                          data + ((first_column_ + j) * pitch) + first_row_ + i, pitch);
       }
     }
@@ -182,6 +198,7 @@ class BlockQuantizer {
   const Lanes& lanes_;
   uint32_t rows_amax_;
   uint32_t columns_amax_;
+  bool reuses_rows_;  // Whether the columns are the same bytes, transposed.
 
   int64_t first_row_ = 0;
   int64_t first_column_ = 0;
@@ -207,7 +224,7 @@ bool can_stream(const QuantizeJob& job) {
 }
 
 void stream_rows(const QuantizeJob& job, const Lanes& lanes, int64_t begin, int64_t end) {
-  constexpr int kRun = 512;
+  constexpr int kRun = 1024;
   const Orientation& side = job.rows;
   const Extent extent{.lines = job.x.rows, .depth = job.x.columns};
   const uint32_t tensor_amax = supplied_tensor_amax(side);
@@ -220,9 +237,9 @@ void stream_rows(const QuantizeJob& job, const Lanes& lanes, int64_t begin, int6
     }
     for (int64_t column = 0; column < extent.depth; column += kRun) {
       const int64_t count = std::min<int64_t>(kRun, extent.depth - column);
-      const float* values =
-          is_padding ? buffer.data() : read_run(lanes, job.x, row, column, count, buffer.data());
-      lanes.encode(values, padded(count), &multiplier, false, side.scaling.format,
+      const Run values = is_padding ? Run{buffer.data(), Dtype::kFloat32, padded(count)}
+                                    : stream_run(lanes, job.x, row, column, count, buffer.data());
+      lanes.encode(values, &multiplier, false, side.scaling.format,
                    side.data + (row * padded(extent.depth)) + column);
     }
   }

@@ -64,6 +64,16 @@ inline const float* read_run(const Lanes& lanes, const Matrix& x, int64_t row, i
   return buffer;
 }
 
+// The same elements as part of a stream: in place whatever their dtype, if they need no padding.
+inline Run stream_run(const Lanes& lanes, const Matrix& x, int64_t row, int64_t column,
+                      int64_t count, float* buffer) {
+  constexpr int64_t kPageBytes = 4096;
+  if (x.column_stride == 1 && count % kPadding == 0) {
+    return {address_of(x, row, column), x.dtype, count, kPageBytes};
+  }
+  return {read_run(lanes, x, row, column, count, buffer), Dtype::kFloat32, padded(count)};
+}
+
 inline void raise_atomically(float& slot, uint32_t amax) {
   const std::atomic_ref shared(slot);
   float seen = shared.load(std::memory_order_relaxed);

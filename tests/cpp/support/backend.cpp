@@ -1,6 +1,7 @@
 #include "support/backend.h"
 
 #include <cstdlib>
+#include <list>
 
 #include "cpu/kernels.h"
 
@@ -15,11 +16,16 @@ Memory host_memory() {
 
 std::vector<Backend> cpu_backends() {
   static const cpu::CpuKernels portable(1, cpu::portable_lanes());
-  static const cpu::CpuKernels threaded(3, cpu::best_lanes());
-  return {{.name = "portable", .kernels = &portable, .memory = host_memory()},
-          {.name = std::string("threaded ") + cpu::best_lanes().name,
-           .kernels = &threaded,
-           .memory = host_memory()}};
+  std::vector<Backend> list{{.name = "portable", .kernels = &portable, .memory = host_memory()}};
+  static std::list<cpu::CpuKernels> threaded;
+  for (const cpu::Lanes* lanes : {cpu::avx2_lanes(), cpu::avx512_lanes()}) {
+    if (lanes != nullptr) {
+      list.push_back({.name = std::string("threaded ") + lanes->name,
+                      .kernels = &threaded.emplace_back(3, *lanes),
+                      .memory = host_memory()});
+    }
+  }
+  return list;
 }
 
 }  // namespace torchfp8::test
