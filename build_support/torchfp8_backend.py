@@ -41,9 +41,17 @@ def _target_interpreters() -> Iterator[str]:
     program = Path(os.fsdecode((parent / "cmdline").read_bytes().partition(b"\0")[0]))
     if program.name.startswith("python") and len(program.parts) > 1:
         yield str(parent / "cwd" / program)
-    active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
-    if active and Path(active, "bin/python").exists():
-        yield str(Path(active, "bin/python"))
+    variables, defaults = dict(os.environ), []
+    if program.name == "uv":
+        # It points our VIRTUAL_ENV at the build's environment, so read the one that it was given.
+        entries = os.fsdecode((parent / "environ").read_bytes()).split("\0")
+        variables = dict(entry.partition("=")[::2] for entry in entries)
+        folder = (parent / "cwd").resolve()
+        defaults = [str(place / ".venv") for place in (folder, *folder.parents)]
+    for prefix in (variables.get("VIRTUAL_ENV"), variables.get("CONDA_PREFIX"), *defaults):
+        if prefix and Path(prefix, "bin/python").exists():
+            yield str(Path(prefix, "bin/python"))
+            return
 
 
 @cache

@@ -134,6 +134,31 @@ def test_a_build_in_a_new_environment_finds_the_users(target, variable, monkeypa
     assert requirements(monkeypatch) == ([], "torch==2.12.1")
 
 
+@pytest.mark.parametrize("is_active", [True, False])
+def test_a_build_by_uv_finds_the_environment_that_uv_fills(
+    target, is_active, monkeypatch, tmp_path
+):
+    fake_torch(target[1], "2.12.1")
+    builder = tmp_path / "builder"
+    venv.create(builder, symlinks=True)
+    monkeypatch.setattr(sys, "executable", str(builder / "bin/python"))
+    monkeypatch.setenv("VIRTUAL_ENV", str(builder))
+    (tmp_path / ".venv").symlink_to(builder if is_active else tmp_path / "env")
+    variables = {"VIRTUAL_ENV": str(tmp_path / "env")} if is_active else {}
+    with subprocess.Popen(
+        ["uv", "-c", "echo; read line"],
+        executable="/bin/sh",
+        env=variables,
+        cwd=builder,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    ) as uv:
+        uv.stdout.readline()
+        monkeypatch.setattr(os, "getppid", lambda: uv.pid)
+        assert requirements(monkeypatch) == ([], "torch==2.12.1")
+        uv.communicate(b"\n")
+
+
 def test_a_chosen_interpreter_without_torch_is_an_error(target, monkeypatch):
     monkeypatch.setenv("TORCHFP8_PYTHON", target[0])
     with pytest.raises(SystemExit, match="has no torch"):
