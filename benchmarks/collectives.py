@@ -47,7 +47,7 @@ def fsdp_row(mesh: DeviceMesh, recipe: str) -> list[str]:
         model(torch.zeros(1, 16, dtype=torch.long)).sum().backward()
 
     model = converted(Llama(CONFIG), recipe)
-    apply_fsdp(model, mesh, MixedPrecisionPolicy(torch.bfloat16))
+    apply_fsdp(model, mesh, MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.bfloat16))
     return second_step(step, sum(weight.numel() for weight in model.parameters()))
 
 

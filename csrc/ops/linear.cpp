@@ -37,7 +37,7 @@ struct Kept {
   at::ScalarType input_dtype;
   at::ScalarType weight_dtype;
   SymInt in_features;
-  bool has_bias;
+  std::optional<at::ScalarType> bias_dtype;
   bool compiling;
   Tensor weight_amax;
   Tensor step;
@@ -47,7 +47,7 @@ struct Kept {
 
   void store(AutogradContext* context) const {
     context->saved_data["kept"] = c10::ivalue::Tuple::create(
-        {recipe, compute_dtype, input_dtype, weight_dtype, in_features, has_bias, compiling,
+        {recipe, compute_dtype, input_dtype, weight_dtype, in_features, bias_dtype, compiling,
          if_defined(weight_amax), if_defined(step), if_defined(pending), if_defined(input_measured),
          if_defined(weight_measured)});
   }
@@ -60,7 +60,7 @@ struct Kept {
             items[2].toScalarType(),
             items[3].toScalarType(),
             items[4].toSymInt(),
-            items[5].toBool(),
+            items[5].toOptional<at::ScalarType>(),
             items[6].toBool(),
             tensor(7),
             tensor(8),
@@ -123,7 +123,7 @@ struct Float8Linear : torch::autograd::Function<Float8Linear> {
            .input_dtype = input.scalar_type(),
            .weight_dtype = weight.scalar_type(),
            .in_features = weight.sym_size(1),
-           .has_bias = is_given(bias),
+           .bias_dtype = dtype_if_given(bias),
            .compiling = call.compiling,
            .weight_amax = weight_amax,
            .step = call.step,
@@ -148,7 +148,7 @@ struct Float8Linear : torch::autograd::Function<Float8Linear> {
     const Tensor& grad = grads[0];
     const bool wants_grad_input = context->needs_input_grad(0);
     const bool wants_grad_weight = context->needs_input_grad(1);
-    const bool wants_grad_bias = kept.has_bias && context->needs_input_grad(2);
+    const bool wants_grad_bias = kept.bias_dtype && context->needs_input_grad(2);
 
     const Wanted of_grad{scaling_of(recipe.grad_input, &Gemm::a, wants_grad_input),
                          scaling_of(recipe.grad_weight, &Gemm::a, wants_grad_weight)};
@@ -169,7 +169,7 @@ struct Float8Linear : torch::autograd::Function<Float8Linear> {
     if (wants_grad_bias) {
       const Tensor terms =
           g.column_sums.defined() ? g.column_sums : as_matrix(grad, grad.scalar_type());
-      result[2] = terms.sum(0, false, at::kFloat);
+      result[2] = in_dtype(terms.sum(0, false, at::kFloat), kept.bias_dtype);
     }
     return result;
   }

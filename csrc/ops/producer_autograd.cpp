@@ -38,7 +38,7 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     hand_on(y, reported, report);
     context->save_for_backward({x, or_undefined(weight), statistics});
     context->saved_data["centered"] = centered;
-    context->saved_data["has_bias"] = is_given(bias);
+    context->saved_data["bias_dtype"] = dtype_if_given(bias);
     return y;
   }
 
@@ -48,12 +48,18 @@ struct FusedNorm : torch::autograd::Function<FusedNorm> {
     // An absent argument has no edge.
     const bool has_weight = saved[1].defined();
     const bool for_weight = has_weight && context->needs_input_grad(1);
-    const bool for_bias =
-        context->saved_data["has_bias"].toBool() && context->needs_input_grad(has_weight ? 2 : 1);
+    const auto bias_dtype = context->saved_data["bias_dtype"].toOptional<at::ScalarType>();
+    const bool for_bias = bias_dtype && context->needs_input_grad(has_weight ? 2 : 1);
     const auto [grad_x, grad_weight, grad_bias] = dispatch<norm_backward>(
         "torchfp8::_norm_backward", grads[0], saved[0], if_defined(saved[1]), saved[2],
         context->saved_data["centered"].toBool(), for_weight, for_bias);
-    return {grad_x, or_undefined(grad_weight), or_undefined(grad_bias), {}, {}, {}, {}};
+    return {grad_x,
+            in_dtype(grad_weight, dtype_if_given(saved[1])),
+            in_dtype(grad_bias, bias_dtype),
+            {},
+            {},
+            {},
+            {}};
   }
 };
 

@@ -18,6 +18,15 @@ inline Tensor or_undefined(const OptionalTensor& tensor) { return tensor.value_o
 inline OptionalTensor if_defined(const Tensor& tensor) {
   return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
 }
+inline std::optional<at::ScalarType> dtype_if_given(const OptionalTensor& tensor) {
+  return tensor && tensor->defined() ? std::optional(tensor->scalar_type()) : std::nullopt;
+}
+
+// Rounds a parameter's gradient as torch's layers do. Autograd would not where `grad_dtype` is
+// set, as FSDP2 sets it.
+inline Tensor in_dtype(const OptionalTensor& gradient, std::optional<at::ScalarType> dtype) {
+  return gradient && dtype ? gradient->to(*dtype) : Tensor();
+}
 
 // `name` is the argument's, for the error message.
 Dtype checked_dtype(at::ScalarType dtype, const char* name);

@@ -292,3 +292,13 @@ def test_a_hugging_face_llama_saves_at_most_three_quarters(device):
         saved_bytes(each, tokens, labels=tokens) for each in (converted(model, fuse=True), model)
     )
     assert fused <= 0.75 * plain
+
+
+def test_gradients_keep_their_parameters_dtype_where_autograd_would_not_cast(device):
+    model = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32)).to(device, torch.bfloat16)
+    torchfp8.convert_to_float8(model, fuse=True)
+    assert type(model[0]) is not nn.LayerNorm
+    for parameter in model.parameters():
+        parameter.grad_dtype = None
+    model(torch.randn(SHAPE).to(device, torch.bfloat16)).sum().backward()
+    assert [parameter.grad.dtype for parameter in model.parameters()] == [torch.bfloat16] * 4

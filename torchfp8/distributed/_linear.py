@@ -93,6 +93,7 @@ class ParallelLinear(torch.autograd.Function):
         ctx.save_for_backward(*kept, w if call.wants_grad_input and ctx.gathered is None else None)
 
         b = local_of(bias)
+        ctx.bias_dtype = None if b is None else b.dtype
         if b is not None and not plan.adds_bias():
             b = torch.zeros_like(b)
         if gemm is None:
@@ -141,7 +142,7 @@ class ParallelLinear(torch.autograd.Function):
             # A gradient that travelled as FP8 is summed where it is still in high precision.
             placements = (Partial(),) if g is None else plan.grad_bias
             sums = plan.spread(terms.sum(0, dtype=torch.float32), placements, ctx.weight[0][:1])
-            grad_bias = placed(sums, plan.grad_bias)
+            grad_bias = placed(sums, plan.grad_bias).to(ctx.bias_dtype)
         return grad_input, grad_weight, grad_bias, None
 
 
