@@ -34,7 +34,7 @@ target_include_directories(torchfp8_host PUBLIC csrc)
 target_link_libraries(torchfp8_host PUBLIC OpenMP::OpenMP_CXX)
 
 # The operators. This library has no Python in it, so C++ programs link it too.
-file(GLOB operator_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
+file(GLOB_RECURSE operator_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
 add_library(torchfp8 SHARED ${operator_sources})
 target_link_libraries(torchfp8 PRIVATE torchfp8_host torchfp8::torch)
 
@@ -49,7 +49,8 @@ if(TORCHFP8_WITH_CUDA)
   set_target_properties(torchfp8 PROPERTIES CUDA_RUNTIME_LIBRARY None)
   target_link_libraries(torchfp8 PRIVATE torchfp8_cuda torchfp8::torch_cuda)
   list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
-  set_property(SOURCE csrc/ops/device.cpp csrc/ops/queries.cpp APPEND PROPERTY COMPILE_DEFINITIONS
+  set_property(SOURCE csrc/ops/support/device.cpp csrc/ops/support/queries.cpp
+    APPEND PROPERTY COMPILE_DEFINITIONS
     TORCHFP8_WITH_CUDA TORCHFP8_CUDA_ARCHITECTURES="${architectures}")
 endif()
 

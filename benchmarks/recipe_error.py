@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from torchfp8 import Float8Linear, Recipe
+from torchfp8._diagnostics.table import format_table
 from torchfp8._recipe import GEMM_NAMES, PRESETS
-from torchfp8._table import format_table
 
 OUTLIERS = 4
 # By name. None is an unconverted layer.

@@ -42,7 +42,7 @@ def bytes_of(*trees: Any) -> int:
 
 
 def hidden_passes(arguments: dict[str, Any]) -> list[Tensor]:
-    """What `quantize` reads in launches before its cast, as in csrc/ops/quantize.cpp."""
+    """What `quantize` reads in launches before its cast, as in csrc/ops/kernels/quantize.cpp."""
     unmeasured, passes = set(), []
     for side in ("rows", "columns"):
         scaling, amax = arguments[side], arguments[f"{side}_amax"]

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import torchfp8
-from torchfp8._monitor import OperandRecord, Report
-from torchfp8._summary import LayerRecord, Summary
+from torchfp8._diagnostics.monitor import OperandRecord, Report
+from torchfp8._diagnostics.summary import LayerRecord, Summary
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ["", ".compat.torchao", ".distributed", ".lightning", ".testing"]

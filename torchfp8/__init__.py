@@ -2,19 +2,20 @@
 
 import importlib as _importlib
 
-from torchfp8._autocast import autocast
+from torchfp8 import _released_names
+from torchfp8._conversion.reuse import reuse_weights
+from torchfp8._conversion.scaling_state import load_scaling_state_dict, scaling_state_dict
+from torchfp8._conversion.sites import large_enough
 from torchfp8._convert import convert_from_float8, convert_to_float8
-from torchfp8._layers import large_enough
-from torchfp8._linear import Float8Linear
-from torchfp8._matmul import scaled_mm
-from torchfp8._monitor import monitor
-from torchfp8._parallel import precompute_scales
+from torchfp8._diagnostics.monitor import monitor
+from torchfp8._diagnostics.summary import summary
+from torchfp8._nn.linear import Float8Linear
 from torchfp8._recipe import Recipe
-from torchfp8._reuse import reuse_weights
 from torchfp8._scaling import Scaling
-from torchfp8._scaling_state import load_scaling_state_dict, scaling_state_dict
-from torchfp8._summary import summary
-from torchfp8._tensor import Float8Tensor, quantize
+from torchfp8._state.autocast import autocast
+from torchfp8._tensor.float8_tensor import Float8Tensor, quantize
+from torchfp8._tensor.matmul import scaled_mm
+from torchfp8.distributed._parallel import precompute_scales
 
 __all__ = [
     "Float8Linear",
@@ -36,8 +37,11 @@ __all__ = [
 ]
 
 
+_released_names.install()
+
+
 def __getattr__(name: str) -> object:
     # These are slow to import or need an optional package, so they load on first use.
-    if name in ("compat", "distributed", "lightning", "testing"):
+    if name in ("compat", "lightning", "testing"):
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

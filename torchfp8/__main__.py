@@ -8,7 +8,7 @@ from importlib import metadata
 
 import torch
 
-from torchfp8 import _selfcheck
+from torchfp8._diagnostics import self_check as _selfcheck
 from torchfp8._native import _C, BUILD
 from torchfp8._recipe import GEMM_NAMES, PRESETS
 

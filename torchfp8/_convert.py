@@ -6,11 +6,19 @@ from typing import TypeVar
 
 from torch import nn
 
-from torchfp8 import _classes, _fusion, _parallel
-from torchfp8._layers import Layer, default_exclusion, linear_layers, obstacle, stored_weights
-from torchfp8._linear import Converted
-from torchfp8._projection import ATTRIBUTE, Projection
+from torchfp8._conversion import classes as _classes
+from torchfp8._conversion import fusion as _fusion
+from torchfp8._conversion.sites import (
+    Layer,
+    default_exclusion,
+    linear_layers,
+    obstacle,
+    stored_weights,
+)
+from torchfp8._nn.linear import Converted
+from torchfp8._nn.projection import ATTRIBUTE, Projection
 from torchfp8._recipe import Recipe, as_recipe
+from torchfp8.distributed import _parallel
 
 Model = TypeVar("Model", bound=nn.Module)
 Filter = Callable[[nn.Module, str], bool]

@@ -17,9 +17,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
-from torchfp8._history import OPERANDS
-from torchfp8._parallel import precompute_scales
-from torchfp8._projection import projections
+from torchfp8._nn.projection import projections
+from torchfp8._state.history import OPERANDS
+from torchfp8.distributed._parallel import precompute_scales
 
 __all__ = ["assert_data_parallel_parity", "assert_tensor_parallel_parity"]
 

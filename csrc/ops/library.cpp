@@ -1,8 +1,9 @@
-// Schemas and registration. Operators whose names start with an underscore are private.
+// The schemas of the kernels' operators. Those whose names start with an underscore are private.
+// Each file of autograd/ registers its own.
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
-#include "ops/operators.h"
+#include "ops/kernels/operators.h"
 
 namespace torchfp8::ops {
 namespace {
@@ -38,8 +39,6 @@ TORCH_LIBRARY(torchfp8, library) {
            "scaled_mm(Tensor a, Tensor a_scale, str a_scaling, Tensor b, Tensor b_scale, "
            "str b_scaling, SymInt[] size, Tensor? bias=None, ScalarType out_dtype=float, "
            "bool fast_accum=False) -> Tensor",
-           "linear(Tensor input, Tensor weight, Tensor? bias=None, str recipe='tensorwise') "
-           "-> Tensor",
            "_amax_candidates(Tensor x, Tensor? step=None, int operand=0) -> Tensor",
            "_line_amax(Tensor x) -> Tensor",
            "_dequantize(Tensor data, Tensor scale, str scaling, ScalarType dtype) -> Tensor",
@@ -47,18 +46,13 @@ TORCH_LIBRARY(torchfp8, library) {
            "bool most_recent, float margin) -> Tensor",
            "_record_amax(Tensor(a!) pending, Tensor step, Tensor? input, Tensor? weight, "
            "Tensor? grad_output) -> ()",
-           "_linear(Tensor input, Tensor weight, Tensor? bias, str recipe, Tensor? step, "
-           "Tensor? pending, bool compiling) -> Tensor",
            "_norm_forward(Tensor x, Tensor? weight, Tensor? bias, float epsilon, bool centered, "
            "ScalarType normalized_dtype, str report) -> (Tensor, Tensor, Tensor?)",
            "_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor statistics, "
            "bool centered, bool for_weight, bool for_bias) -> (Tensor, Tensor?, Tensor?)",
-           "_norm(Tensor x, Tensor? weight, Tensor? bias, float epsilon, bool centered, "
-           "ScalarType normalized_dtype, str report) -> Tensor",
            "_swiglu_forward(Tensor gate, Tensor up, str report) -> (Tensor, Tensor?)",
            "_swiglu_backward(Tensor grad, Tensor gate, Tensor up, str report) "
            "-> (Tensor, Tensor, Tensor?, Tensor?)",
-           "_swiglu(Tensor gate, Tensor up, str report, str grad_report) -> Tensor",
        }) {
     library.def(schema, tags);
   }
@@ -77,14 +71,6 @@ TORCH_LIBRARY_IMPL(torchfp8, Autograd, library) {
   }
   // A bias would expect one, so backward raises.
   library.impl("scaled_mm", torch::autograd::autogradNotImplementedFallback());
-}
-
-// Registered for Autograd alone, these would fail under inference_mode.
-TORCH_LIBRARY_IMPL(torchfp8, CompositeImplicitAutograd, library) {
-  library.impl("linear", TORCH_FN(linear));
-  library.impl("_linear", TORCH_FN(layer_linear));
-  library.impl("_norm", TORCH_FN(ops::norm));
-  library.impl("_swiglu", TORCH_FN(swiglu));
 }
 
 }  // namespace torchfp8::ops

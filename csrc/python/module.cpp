@@ -4,9 +4,9 @@
 
 #include "core/producer_job.h"
 #include "core/recipe.h"
-#include "ops/memo_control.h"
-#include "ops/node_position.h"
-#include "ops/queries.h"
+#include "ops/autograd/memo_control.h"
+#include "ops/support/node_position.h"
+#include "ops/support/queries.h"
 
 namespace py = pybind11;
 

@@ -20,7 +20,7 @@ PRELOADED = [
     "torch._inductor.compile_fx",
     "torch.distributed.checkpoint",
     "torchfp8.distributed._entry",
-    "torchfp8.distributed._fsdp",
+    "torchfp8.distributed._fsdp.adoption",
     "torchfp8.testing",
     "pytest",
 ]

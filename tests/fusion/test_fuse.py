@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchfp8
-from torchfp8._fusion import scopes
+from torchfp8._conversion.fusion import scopes
 
 SHAPE, HIDDEN = (3, 16, 32), (3, 16, 80)
 HIGH_PRECISION = torchfp8.Recipe(None, None, None)

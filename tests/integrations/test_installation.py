@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 import torchfp8
-from torchfp8._installation import RECORD, find_build, rebuild_command
 from torchfp8._native import BUILD
+from torchfp8._native.installation import RECORD, find_build, rebuild_command
 
 ROOT = Path(__file__).parents[2]
 needs_cmake = pytest.mark.skipif(not shutil.which("cmake"), reason="needs cmake")

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchfp8 import _selfcheck
 from torchfp8.__main__ import main
+from torchfp8._diagnostics import self_check as _selfcheck
 from torchfp8._recipe import PRESETS
 
 

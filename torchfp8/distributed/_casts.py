@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchfp8 import _layout
 from torchfp8._native import ops
 from torchfp8._scaling import Scaling
-from torchfp8._tensor import matrix_shape
+from torchfp8._tensor import layout as _layout
+from torchfp8._tensor.float8_tensor import matrix_shape
 from torchfp8.distributed._collectives import Groups, reduce_amax
 
 INPUT, WEIGHT, GRAD_OUTPUT = range(3)

@@ -5,8 +5,8 @@ import weakref
 import torch
 from torch import Tensor
 
-from torchfp8._sharing import Sharing, sharing_of
 from torchfp8.distributed._collectives import Groups, reduce_amax
+from torchfp8.distributed._parallel_state import Sharing, sharing_of
 
 
 class _Waiting(dict[Groups, dict[Sharing, None]]):

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from torchfp8 import _parallel
 from torchfp8._native import ops
 from torchfp8._recipe import Recipe, _parse_recipe
-from torchfp8._sharing import Sharing
+from torchfp8.distributed import _parallel
 from torchfp8.distributed._collectives import groups_of
 from torchfp8.distributed._delayed import share_after_backward
-from torchfp8.distributed._linear import Call, Delayed, ParallelLinear
-from torchfp8.distributed._plan import placed, plan_for
+from torchfp8.distributed._parallel_state import Sharing
+from torchfp8.distributed._tp.linear import Call, Delayed, ParallelLinear
+from torchfp8.distributed._tp.plan import placed, plan_for
 
 _recipe_of = cache(_parse_recipe)
 

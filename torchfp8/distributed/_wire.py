@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchfp8 import _layout
 from torchfp8._native import ops
 from torchfp8._scaling import Scaling, is_mx
+from torchfp8._tensor import layout as _layout
 from torchfp8.distributed._casts import Fp8
 
 

@@ -12,11 +12,11 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.modules import module as registry
 
+from torchfp8._conversion.scaling_state import load_scaling_state_dict, scaling_state_dict
+from torchfp8._conversion.sites import DTYPES, is_adapter, linear_layers
 from torchfp8._convert import convert_to_float8
-from torchfp8._layers import DTYPES, is_adapter, linear_layers
-from torchfp8._projection import projections
+from torchfp8._nn.projection import projections
 from torchfp8._recipe import Recipe, as_recipe
-from torchfp8._scaling_state import load_scaling_state_dict, scaling_state_dict
 
 STRATEGIES = "a single device, DDPStrategy or, to shard with FSDP2, ModelParallelStrategy"
 DEEPSPEED_REFUSAL = f"torchfp8's plugins do not work with DeepSpeedStrategy. Use {STRATEGIES}."

@@ -1,5 +1,6 @@
-// Takes the place of csrc/ops/device.cpp: CPU tensors go to the CUDA kernels, on the harness.
-#include "ops/device.h"
+// Takes the place of csrc/ops/support/device.cpp: CPU tensors go to the CUDA kernels, on the
+// harness.
+#include "ops/support/device.h"
 
 #include "support/backend.h"
 

@@ -7,8 +7,9 @@
 
 #include "core/recipe.h"
 #include "harness/scheduler.h"
-#include "ops/gemm_routes.h"
-#include "ops/operators.h"
+#include "ops/autograd/linear.h"
+#include "ops/kernels/gemm_routes.h"
+#include "ops/kernels/operators.h"
 #include "support/cublaslt_model.h"
 #include "support/inputs.h"
 

@@ -1,0 +1,31 @@
+// The ways to multiply two FP8 matrices. None depends on the device, so that the CUDA routes are
+// tested on CPU tensors against a model of cuBLASLt.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include "cuda/gemm_plan.h"
+#include "ops/support/tensors.h"
+
+namespace torchfp8::ops {
+
+// out[m, n] = a b^T + bias. Operands are packed and not empty; the bias has out's dtype.
+struct Product {
+  Fp8 a;
+  Fp8 b;
+  int64_t m;
+  int64_t n;
+  Tensor bias;
+  at::ScalarType out_dtype;
+  bool fast_accum;
+};
+
+// Returns false if it has no algorithm for the plan.
+using GemmLibrary = c10::function_ref<bool(const cuda::GemmPlan&)>;
+
+// Both return contiguous tensors.
+Tensor multiply_dequantized(const Product& product, bool has_bf16_gemm = false);
+// Takes the fastest route that `hardware` has, and warns once for each slower one.
+Tensor multiply_on(const cuda::Hardware& hardware, GemmLibrary library, const Product& product);
+
+}  // namespace torchfp8::ops

@@ -1,0 +1,54 @@
+// The operators' kernels. Each serves CPU, CUDA and Meta; library.cpp has their schemas.
+#pragma once
+
+#include <string_view>
+#include <tuple>
+
+#include "ops/support/tensors.h"
+
+namespace torchfp8::ops {
+
+using OptionalText = std::optional<std::string_view>;
+// Rows' data and scale, columns' data and scale, block amaxes, column sums.
+using QuantizeResult = std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor,
+                                  OptionalTensor, OptionalTensor>;
+
+Tensor amax(const Tensor& x, at::IntArrayRef tile);
+Tensor amax_candidates(const Tensor& x, const OptionalTensor& step, int64_t operand);
+Tensor line_amax(const Tensor& x);
+std::tuple<Tensor, Tensor> scale(const Tensor& amax, std::string_view scaling);
+
+Tensor cast(const Tensor& x, const Tensor& multiplier, std::string_view scaling);
+QuantizeResult quantize(const Tensor& x, OptionalText rows, OptionalText columns,
+                        const OptionalTensor& rows_amax, const OptionalTensor& columns_amax,
+                        bool block_amax, bool column_sums);
+Tensor dequantize(const Tensor& data, const Tensor& scale, std::string_view scaling,
+                  at::ScalarType dtype);
+// dequantize(), for an operand that has been checked.
+Tensor decoded(const Fp8& x, at::ScalarType dtype);
+
+Tensor scaled_mm(const Tensor& a, const Tensor& a_scale, std::string_view a_scaling,
+                 const Tensor& b, const Tensor& b_scale, std::string_view b_scaling,
+                 c10::SymIntArrayRef size, const OptionalTensor& bias, at::ScalarType out_dtype,
+                 bool fast_accum);
+
+Tensor advance_history(Tensor& history, Tensor& seen, const Tensor& pending, bool most_recent,
+                       double margin);
+void record_amax(Tensor& pending, const Tensor& step, const OptionalTensor& input,
+                 const OptionalTensor& weight, const OptionalTensor& grad_output);
+
+// `report` is "none", "tensor" for what amax_candidates would give, or "lines" for line_amax's.
+std::tuple<Tensor, Tensor, OptionalTensor> norm_forward(
+    const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias, double epsilon,
+    bool centered, at::ScalarType normalized_dtype, std::string_view report);
+std::tuple<Tensor, OptionalTensor, OptionalTensor> norm_backward(
+    const Tensor& grad, const Tensor& x, const OptionalTensor& weight, const Tensor& statistics,
+    bool centered, bool for_weight, bool for_bias);
+std::tuple<Tensor, OptionalTensor> swiglu_forward(const Tensor& gate, const Tensor& up,
+                                                  std::string_view report);
+std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor> swiglu_backward(const Tensor& grad,
+                                                                           const Tensor& gate,
+                                                                           const Tensor& up,
+                                                                           std::string_view report);
+
+}  // namespace torchfp8::ops

@@ -1,0 +1,175 @@
+// The norm and SwiGLU operators, forward and backward. Norms work on the last dimension.
+#include <ATen/ops/empty.h>
+
+#include "ops/kernels/operators.h"
+#include "ops/support/device.h"
+
+namespace torchfp8::ops {
+namespace {
+
+Tensor empty_like_packed(const Tensor& x) { return at::empty_symint(x.sym_sizes(), x.options()); }
+
+// The tensor for one output's amaxes.
+struct Report {
+  Report(std::string_view kind, const Tensor& x) : by_line(kind == "lines") {
+    if (kind == "none") {
+      return;
+    }
+    TORCH_CHECK_VALUE(by_line || kind == "tensor", "report is '", kind,
+                      "'. Use 'none', 'tensor' or 'lines'.");
+    const SymInt count =
+        by_line ? row_count(x.sym_sizes()) + column_count(x.sym_sizes()) : SymInt(kAmaxCandidates);
+    amax = at::empty_symint({count}, x.options().dtype(at::kFloat));
+    if (!x.is_meta() && x.numel() == 0) {
+      amax.zero_();
+    }
+  }
+
+  AmaxReport pointers() const {
+    return by_line ? AmaxReport{.lines = writable<float>(amax)}
+                   : AmaxReport{.candidates = writable<float>(amax)};
+  }
+
+  bool by_line;
+  Tensor amax;
+};
+
+void check_alike(const Tensor& tensor, const char* name, const Tensor& x, const char* x_name) {
+  check_same_device(tensor, name, x, x_name);
+  TORCH_CHECK(tensor.scalar_type() == x.scalar_type() && tensor.sym_sizes() == x.sym_sizes(), name,
+              " is ", tensor.scalar_type(), tensor.sym_sizes(), " and ", x_name, " is ",
+              x.scalar_type(), x.sym_sizes(), ". Give them one dtype and shape.");
+}
+
+void check_norm_input(const Tensor& x) {
+  checked_dtype(x.scalar_type(), "x");
+  const SymInt width = column_count(x.sym_sizes());
+  TORCH_SYM_CHECK(width.sym_le(kWidestNorm) & (width % kNormWidthMultiple).sym_eq(0),
+                  "the norm is ", width, " wide. Use torch's norm, unless that is a multiple of ",
+                  kNormWidthMultiple, " up to ", kWidestNorm, ".");
+}
+
+void check_parameter(const OptionalTensor& parameter, const char* name, const Tensor& x) {
+  if (is_given(parameter)) {
+    checked_dtype(parameter->scalar_type(), name);
+    check_same_device(*parameter, name, x, "the input");
+    check_count(*parameter, name, column_count(x.sym_sizes()));
+  }
+}
+
+Parameter as_parameter(const Tensor& packed_parameter) {
+  if (!packed_parameter.defined()) {
+    return {};
+  }
+  return {.data = packed_parameter.const_data_ptr(),
+          .dtype = checked_dtype(packed_parameter.scalar_type(), "parameter")};
+}
+
+void on_device_unless_empty(const Tensor& x, c10::function_ref<void(const Kernels&)> work) {
+  if (!x.is_meta() && x.numel() > 0) {
+    on_device(x.device(), work);
+  }
+}
+
+}  // namespace
+
+std::tuple<Tensor, Tensor, OptionalTensor> norm_forward(
+    const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias, double epsilon,
+    bool centered, at::ScalarType normalized_dtype, std::string_view report_kind) {
+  check_norm_input(x);
+  check_parameter(weight, "weight", x);
+  check_parameter(bias, "bias", x);
+  const Dtype rounding = checked_dtype(normalized_dtype, "normalized_dtype");
+  const Tensor y = empty_like_packed(x);
+  const Tensor statistics =
+      at::empty_symint({row_count(x.sym_sizes()), 2}, x.options().dtype(at::kFloat));
+  const Report report(report_kind, x);
+  on_device_unless_empty(x, [&](const Kernels& kernels) {
+    kernels.norm({.x = MatrixView(packed(x)).matrix,
+                  .weight = as_parameter(packed(or_undefined(weight))),
+                  .bias = as_parameter(packed(or_undefined(bias))),
+                  .epsilon = static_cast<float>(epsilon),
+                  .centered = centered,
+                  .normalized_dtype = rounding,
+                  .y = writable<void>(y),
+                  .statistics = writable<RowStatistics>(statistics),
+                  .report = report.pointers()});
+  });
+  return {y, statistics, if_defined(report.amax)};
+}
+
+// The parameters' gradients are fp32.
+std::tuple<Tensor, OptionalTensor, OptionalTensor> norm_backward(
+    const Tensor& grad, const Tensor& x, const OptionalTensor& weight, const Tensor& statistics,
+    bool centered, bool for_weight, bool for_bias) {
+  check_norm_input(x);
+  check_alike(grad, "grad", x, "x");
+  check_parameter(weight, "weight", x);
+  check_floats(statistics, "statistics", x);
+  check_count(statistics, "statistics", row_count(x.sym_sizes()) * 2);
+  const Tensor grad_x = empty_like_packed(x);
+  const auto shares_for = [&](bool wanted, int64_t count) {
+    return wanted ? at::empty_symint({count, column_count(x.sym_sizes())}, statistics.options())
+                  : Tensor();
+  };
+  Tensor weight_shares = shares_for(for_weight, 0);
+  Tensor bias_shares = shares_for(for_bias, 0);
+  on_device_unless_empty(x, [&](const Kernels& kernels) {
+    const MatrixView view(packed(x));
+    weight_shares = shares_for(for_weight, kernels.norm_shares(view.matrix));
+    bias_shares = shares_for(for_bias, kernels.norm_shares(view.matrix));
+    kernels.norm_backward({.x = view.matrix,
+                           .grad_y = readable<void>(packed(grad)),
+                           .weight = as_parameter(packed(or_undefined(weight))),
+                           .centered = centered,
+                           .statistics = readable<RowStatistics>(packed(statistics)),
+                           .grad_x = writable<void>(grad_x),
+                           .grad_weight_shares = writable<float>(weight_shares),
+                           .grad_bias_shares = writable<float>(bias_shares)});
+  });
+  const auto total = [&](const Tensor& shares) -> OptionalTensor {
+    if (!shares.defined()) {
+      return std::nullopt;
+    }
+    return x.is_meta() ? at::empty_symint({shares.sym_size(1)}, shares.options()) : shares.sum(0);
+  };
+  return {grad_x, total(weight_shares), total(bias_shares)};
+}
+
+std::tuple<Tensor, OptionalTensor> swiglu_forward(const Tensor& gate, const Tensor& up,
+                                                  std::string_view report_kind) {
+  checked_dtype(gate.scalar_type(), "gate");
+  check_alike(up, "up", gate, "gate");
+  const Tensor y = empty_like_packed(gate);
+  const Report report(report_kind, gate);
+  on_device_unless_empty(gate, [&](const Kernels& kernels) {
+    kernels.swiglu({.gate = MatrixView(packed(gate)).matrix,
+                    .up = readable<void>(packed(up)),
+                    .y = writable<void>(y),
+                    .report = report.pointers()});
+  });
+  return {y, if_defined(report.amax)};
+}
+
+std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor> swiglu_backward(
+    const Tensor& grad, const Tensor& gate, const Tensor& up, std::string_view report_kind) {
+  checked_dtype(gate.scalar_type(), "gate");
+  check_alike(up, "up", gate, "gate");
+  check_alike(grad, "grad", gate, "gate");
+  const Tensor grad_gate = empty_like_packed(gate);
+  const Tensor grad_up = empty_like_packed(gate);
+  const Report of_gate(report_kind, gate);
+  const Report of_up(report_kind, gate);
+  on_device_unless_empty(gate, [&](const Kernels& kernels) {
+    kernels.swiglu_backward({.gate = MatrixView(packed(gate)).matrix,
+                             .up = readable<void>(packed(up)),
+                             .grad_y = readable<void>(packed(grad)),
+                             .grad_gate = writable<void>(grad_gate),
+                             .grad_up = writable<void>(grad_up),
+                             .gate_report = of_gate.pointers(),
+                             .up_report = of_up.pointers()});
+  });
+  return {grad_gate, grad_up, if_defined(of_gate.amax), if_defined(of_up.amax)};
+}
+
+}  // namespace torchfp8::ops

@@ -1,0 +1,188 @@
+// The operators that convert to and from FP8.
+#include "core/recipe.h"
+#include "ops/kernels/operators.h"
+#include "ops/support/device.h"
+
+namespace torchfp8::ops {
+namespace {
+
+SymInt tiles_in(const SymInt& lines, const SymInt& depth, Tile tile) {
+  return tile_count(lines, tile.rows) * tile_count(depth, tile.columns);
+}
+
+Tensor empty_data(const Tensor& x, const SymInt& lines, const SymInt& depth, Format format) {
+  return allocate({padded(lines), padded(depth)}, torch_dtype(format), x);
+}
+
+// One orientation of `quantize`: its outputs, and the amax that it scales by.
+struct Side {
+  Side(const Tensor& x, const SymInt& lines, const SymInt& depth, OptionalText text,
+       const OptionalTensor& supplied, const char* name)
+      : amax(or_undefined(supplied)) {
+    if (!text) {
+      TORCH_CHECK_VALUE(!amax.defined(), name,
+                        " is given without a scaling. Pass both or neither.");
+      return;
+    }
+    out.scaling = parse_scaling(*text);
+    if (amax.defined()) {
+      if (out.scaling.tile.is_tensor()) {
+        checked_dtype(amax.scalar_type(), name);
+        check_same_device(amax, name, x, "x");
+      } else {
+        check_floats(amax, name, x);
+        check_count(amax, name, tiles_in(lines, depth, out.scaling.tile));
+      }
+    }
+    out.data = empty_data(x, lines, depth, out.scaling.format);
+    out.scale = allocate({scale_count(out.scaling, lines, depth)}, scale_dtype(out.scaling), x);
+  }
+
+  bool lacks_amax(Tile tile) const {
+    return out.data.defined() && !amax.defined() && out.scaling.tile == tile;
+  }
+
+  // Every block reads all of a whole tensor's candidates, so a long list is reduced first.
+  void prepare_amax() {
+    if (amax.defined()) {
+      const bool reduce =
+          out.scaling.tile.is_tensor() &&
+          (amax.numel() > kAmaxCandidates || amax.numel() == 0 || amax.scalar_type() != at::kFloat);
+      amax = reduce ? amax_candidates(amax, std::nullopt, 0) : amax.contiguous();
+    }
+  }
+
+  void fill_for_empty_input() const {
+    if (out.scale.defined() && !out.scaling.is_mx()) {
+      out.scale.fill_(factors_for(0, out.scaling).scale);
+    }
+  }
+
+  Orientation orientation() const {
+    return {.scaling = out.scaling,
+            .amax = readable<float>(amax),
+            .candidates = amax.defined() ? amax.numel() : 0,
+            .data = writable<uint8_t>(out.data),
+            .scale = writable<void>(out.scale)};
+  }
+
+  Fp8 out;
+  Tensor amax;
+};
+
+// Tiles that span an axis take a pass of their own, which both orientations share.
+void measure_missing(const Tensor& x, int64_t row_total, Side& rows, Side& columns) {
+  constexpr Tile kTensor{.rows = 0, .columns = 0};
+  constexpr Tile kLine{.rows = 1, .columns = 0};
+  if (rows.lacks_amax(kTensor) || columns.lacks_amax(kTensor)) {
+    const Tensor candidates = amax_candidates(x, std::nullopt, 0);
+    for (Side* side : {&rows, &columns}) {
+      side->amax = side->lacks_amax(kTensor) ? candidates : side->amax;
+    }
+  }
+  if (columns.lacks_amax(kLine)) {
+    const Tensor lines = line_amax(x);
+    columns.amax = lines.slice(0, row_total);
+    rows.amax = rows.lacks_amax(kLine) ? lines : rows.amax;
+  } else if (rows.lacks_amax(kLine)) {
+    rows.amax = amax(x, {kLine.rows, kLine.columns});
+  }
+}
+
+}  // namespace
+
+QuantizeResult quantize(const Tensor& x, OptionalText rows_text, OptionalText columns_text,
+                        const OptionalTensor& rows_amax, const OptionalTensor& columns_amax,
+                        bool wants_block_amax, bool wants_column_sums) {
+  checked_dtype(x.scalar_type(), "x");
+  TORCH_CHECK_VALUE(rows_text || columns_text,
+                    "quantize was given no scaling. Pass rows, columns or both.");
+  const SymInt height = row_count(x.sym_sizes());
+  const SymInt width = column_count(x.sym_sizes());
+  Side rows(x, height, width, rows_text, rows_amax, "rows_amax");
+  Side columns(x, width, height, columns_text, columns_amax, "columns_amax");
+  Tensor block_amax;
+  if (wants_block_amax) {
+    block_amax = allocate({ceil_div(height, kBlock) * ceil_div(width, kBlock)}, at::kFloat, x);
+  }
+  Tensor column_sums;
+  if (wants_column_sums) {
+    column_sums = allocate({ceil_div(height, kBlock), width}, at::kFloat, x);
+  }
+
+  on_device(x.device(), [&](const Kernels& kernels) {
+    if (x.numel() == 0) {
+      rows.fill_for_empty_input();
+      columns.fill_for_empty_input();
+      return;
+    }
+    const MatrixView view(x);
+    const bool one_amax =
+        rows.amax.is_same(columns.amax) && rows.out.scaling.tile == columns.out.scaling.tile;
+    rows.prepare_amax();
+    columns.amax = one_amax ? rows.amax : columns.amax;
+    columns.prepare_amax();
+    measure_missing(view.owner, view.matrix.rows, rows, columns);
+    kernels.quantize(oriented_for_memory({.x = view.matrix,
+                                          .rows = rows.orientation(),
+                                          .columns = columns.orientation(),
+                                          .block_amax = writable<float>(block_amax),
+                                          .column_sums = writable<float>(column_sums)}));
+  });
+  return {if_defined(rows.out.data),     if_defined(rows.out.scale), if_defined(columns.out.data),
+          if_defined(columns.out.scale), if_defined(block_amax),     if_defined(column_sums)};
+}
+
+Tensor cast(const Tensor& x, const Tensor& multiplier, std::string_view scaling_text) {
+  checked_dtype(x.scalar_type(), "x");
+  const Scaling scaling = parse_scaling(scaling_text);
+  const SymInt height = row_count(x.sym_sizes());
+  const SymInt width = column_count(x.sym_sizes());
+  check_floats(multiplier, "multiplier", x);
+  check_count(multiplier, "multiplier", tiles_in(height, width, scaling.tile));
+  Tensor result = allocate(x.sym_sizes(), torch_dtype(scaling.format), x);
+  on_device(x.device(), [&](const Kernels& kernels) {
+    if (x.numel() == 0) {
+      return;
+    }
+    const MatrixView view(x);
+    const auto [rows, columns] = std::pair(view.matrix.rows, view.matrix.columns);
+    const bool ragged = rows % kPadding != 0 || columns % kPadding != 0;
+    const Tensor data = ragged ? empty_data(x, rows, columns, scaling.format) : result;
+    const Tensor multipliers = multiplier.contiguous();
+    kernels.quantize(oriented_for_memory({.x = view.matrix,
+                                          .rows = {.scaling = scaling,
+                                                   .multiplier = readable<float>(multipliers),
+                                                   .data = writable<uint8_t>(data)}}));
+    if (ragged) {
+      result.view({rows, columns}).copy_(data.narrow(0, 0, rows).narrow(1, 0, columns));
+    }
+  });
+  return result;
+}
+
+// The result has the padded shape of `data`.
+Tensor dequantize(const Tensor& data, const Tensor& scale, std::string_view scaling,
+                  at::ScalarType dtype) {
+  const Fp8 x{.data = data, .scale = scale, .scaling = parse_scaling(scaling)};
+  x.check("data");
+  return decoded(x, dtype);
+}
+
+Tensor decoded(const Fp8& x, at::ScalarType dtype) {
+  const Dtype wanted = checked_dtype(dtype, "dtype");
+  Tensor result = allocate(x.data.sym_sizes(), dtype, x.data);
+  on_device(x.data.device(), [&](const Kernels& kernels) {
+    if (x.data.numel() == 0) {
+      return;
+    }
+    if (kernels.dequantizes_to(wanted)) {
+      kernels.dequantize(x.pack().view(), writable<void>(result), wanted);
+    } else {
+      result.copy_(decoded(x, at::kFloat));
+    }
+  });
+  return result;
+}
+
+}  // namespace torchfp8::ops

@@ -1,0 +1,73 @@
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/_unsafe_view.h>
+#include <ATen/ops/empty.h>
+
+#include "ops/kernels/gemm_routes.h"
+#include "ops/kernels/operators.h"
+#include "ops/support/device.h"
+
+namespace torchfp8::ops {
+namespace {
+
+void check_operands(const Fp8& a, const Fp8& b, c10::SymIntArrayRef size) {
+  a.check("a");
+  b.check("b");
+  check_same_device(a.data, "a", b.data, "b");
+  TORCH_SYM_CHECK(a.data.sym_size(1).sym_eq(b.data.sym_size(1)), "a is ", a.data.sym_sizes(),
+                  " and b is ", b.data.sym_sizes(),
+                  ". scaled_mm computes a @ b.T, so their last dimensions must match.");
+  check_gemm_sides(size);
+  for (const SymInt& side : size) {
+    TORCH_SYM_CHECK(side.sym_ge(0), "size is ", size, ". Its entries cannot be negative.");
+  }
+  TORCH_SYM_CHECK(padded(row_count(size)).sym_eq(a.data.sym_size(0)) &
+                      padded(column_count(size)).sym_eq(b.data.sym_size(0)),
+                  "size is ", size, ", which does not pad to the ", a.data.sym_size(0), " x ",
+                  b.data.sym_size(0), " product of a and b. Pass the product's unpadded size.");
+}
+
+Tensor multiply(const Product& product) {
+  const c10::Device device = product.a.data.device();
+  if (device.is_cpu()) {
+    return multiply_dequantized(product);
+  }
+  return multiply_on(
+      hardware_of(device), [&](const cuda::GemmPlan& plan) { return run_cublaslt(device, plan); },
+      product);
+}
+
+}  // namespace
+
+Tensor scaled_mm(const Tensor& a_data, const Tensor& a_scale, std::string_view a_scaling,
+                 const Tensor& b_data, const Tensor& b_scale, std::string_view b_scaling,
+                 c10::SymIntArrayRef size, const OptionalTensor& bias, at::ScalarType out_dtype,
+                 bool fast_accum) {
+  const Fp8 a{.data = a_data, .scale = a_scale, .scaling = parse_scaling(a_scaling)};
+  const Fp8 b{.data = b_data, .scale = b_scale, .scaling = parse_scaling(b_scaling)};
+  check_operands(a, b, size);
+  check_gemm_sides({a_data.sym_size(0), b_data.sym_size(0), a_data.sym_size(1)});
+  checked_dtype(out_dtype, "out_dtype");
+  if (is_given(bias)) {
+    check_bias(*bias, column_count(size), a_data);
+  }
+  const at::TensorOptions options = a_data.options().dtype(out_dtype);
+  if (a_data.is_meta()) {
+    return at::empty_symint(size, options);
+  }
+  if (a_data.numel() == 0 || b_data.numel() == 0) {
+    const Tensor result = at::empty_symint(size, options);
+    return is_given(bias) ? result.copy_(*bias) : result.zero_();
+  }
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const at::AutoDispatchBelowADInplaceOrView no_views;  // Callers may write into the result.
+  const Tensor result = multiply({.a = a.pack(),
+                                  .b = b.pack(),
+                                  .m = row_count(size).expect_int(),
+                                  .n = column_count(size).expect_int(),
+                                  .bias = is_given(bias) ? bias->to(out_dtype) : Tensor(),
+                                  .out_dtype = out_dtype,
+                                  .fast_accum = fast_accum});
+  return size.size() == 2 ? result : at::_unsafe_view_symint(result, size);
+}
+
+}  // namespace torchfp8::ops

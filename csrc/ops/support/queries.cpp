@@ -1,0 +1,31 @@
+#include "ops/support/queries.h"
+
+#include "cpu/lanes.h"
+#include "ops/support/device.h"
+
+#ifdef TORCHFP8_WITH_CUDA
+#include <cublasLt.h>
+#endif
+
+namespace torchfp8::ops {
+
+BuildInfo build_info() {
+  BuildInfo info{.cpu_kernels = cpu::best_lanes().name};
+#ifdef TORCHFP8_WITH_CUDA
+  info.cuda_architectures = TORCHFP8_CUDA_ARCHITECTURES;
+  info.cublaslt_version = static_cast<int64_t>(cublasLtGetVersion());
+#endif
+  return info;
+}
+
+std::string_view route(const std::string& device_name, std::string_view a, std::string_view b) {
+  const c10::Device device(device_name);
+  const Scaling of_a = parse_scaling(a);
+  const Scaling of_b = parse_scaling(b);
+  if (device.is_cuda()) {
+    return cuda::route_name(cuda::choose_route(hardware_of(device), of_a, of_b));
+  }
+  return device.is_cpu() ? "CPU" : "none";
+}
+
+}  // namespace torchfp8::ops

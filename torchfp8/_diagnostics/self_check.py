@@ -1,0 +1,193 @@
+"""Runs every operator on a device and holds its results against a reference."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from torchfp8._native import _C, ops
+from torchfp8._nn.linear import Float8Linear
+from torchfp8._recipe import PRESETS, Recipe, fp8_gemms
+from torchfp8._scaling import Scaling, transposed
+from torchfp8._state.history import OPERANDS, AmaxState
+from torchfp8._tensor.float8_tensor import quantize
+from torchfp8._tensor.matmul import scaled_mm
+
+CPU = torch.device("cpu")
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# One shape of whole tiles and one that ends in partial ones: they take different paths.
+SHAPES = ((256, 128), (197, 150))
+OUT_FEATURES = 144
+# Several times the error of cuBLASLt's FP8 accumulation and of rounding to bf16.
+GEMM_TOLERANCE = 1e-2
+# Rounding to e5m2 and e4m3 costs a product of normal samples about 0.06.
+FP8_TOLERANCE = 0.1
+# Devices sum in different orders and have their own exp, which can move a bf16 result by one step.
+PRODUCER_TOLERANCE = 1e-2
+SUM_TOLERANCE = 1e-5
+REPORTS = ("tensor", "lines")
+
+Results = Iterable[Tensor]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    actual: Callable[[], Results]
+    expected: Callable[[], Results]
+    tolerance: float  # On the relative error. 0 asks for the same bytes.
+
+    def run(self) -> tuple[bool, str]:
+        """Whether the check passed, and what it found."""
+        try:
+            pairs = [(a.cpu(), e) for a, e in zip(self.actual(), self.expected(), strict=True)]
+        except RuntimeError as error:  # The other operators are still worth reporting on.
+            return False, str(error).strip()
+        if self.tolerance == 0:
+            differing = sum(not torch.equal(_bytes(a), _bytes(e)) for a, e in pairs)
+            return not differing, f"{len(pairs) - differing} of {len(pairs)} results equal"
+        worst = max(_relative_error(a, e) for a, e in pairs)
+        return worst <= self.tolerance, f"error {worst:.1e}, limit {self.tolerance:.0e}"
+
+
+def against_cpu(device: torch.device) -> Iterator[Check]:
+    def check(name: str, run: Callable[[torch.device], Results], tolerance: float = 0) -> Check:
+        return Check(name, partial(run, device), partial(run, CPU), tolerance)
+
+    yield check("amax", _amax)
+    yield check("scale", _scale)
+    yield check("cast", _cast)
+    yield check("quantize", _quantize)
+    yield check("quantize, by-products", _quantize_by_products, SUM_TOLERANCE)
+    yield check("dequantize", _dequantize)
+    yield check("history", _history)
+    yield check("norm", _norm, PRODUCER_TOLERANCE)
+    yield check("swiglu", _swiglu, PRODUCER_TOLERANCE)
+    for name, recipe in PRESETS.items():
+        yield check(f"scaled_mm {name}", partial(_scaled_mm, recipe), GEMM_TOLERANCE)
+    for name, recipe in PRESETS.items():
+        yield check(f"linear {name}", partial(_train, recipe), GEMM_TOLERANCE)
+
+
+def against_torch(device: torch.device) -> Iterator[Check]:
+    for name, recipe in PRESETS.items():
+        actual, expected = partial(_train, recipe, device), partial(_train, None, CPU)
+        yield Check(f"linear {name}", actual, expected, FP8_TOLERANCE)
+
+
+def _bytes(x: Tensor) -> Tensor:
+    return x.contiguous().reshape(-1).view(torch.uint8)
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    error = ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+    return math.inf if math.isnan(error) else error
+
+
+def _sample(like: Tensor, *shape: int) -> Tensor:
+    """The same values on every device."""
+    generator = torch.Generator().manual_seed(math.prod(shape))
+    return torch.randn(shape, generator=generator).to(like.dtype).to(like.device)
+
+
+def _inputs(device: torch.device) -> Iterator[Tensor]:
+    for dtype, shape in itertools.product(DTYPES, SHAPES):
+        yield _sample(torch.empty(0, dtype=dtype, device=device), *shape)
+
+
+def _operands(device: torch.device) -> Iterator[tuple[Tensor, Scaling]]:
+    gemms = (gemm for recipe in PRESETS.values() for _, gemm in fp8_gemms(recipe))
+    scalings = dict.fromkeys(scaling for gemm in gemms for scaling in (gemm.a, gemm.b))
+    return itertools.product(_inputs(device), scalings)
+
+
+def _amax(device: torch.device) -> Results:
+    for x, scaling in _operands(device):
+        yield ops.amax(x, scaling.tile)
+        yield ops.amax(x.t(), scaling.tile)
+    yield from map(ops._line_amax, _inputs(device))
+
+
+def _scale(device: torch.device) -> Results:
+    for x, scaling in _operands(device):
+        yield from ops.scale(x.float().abs(), scaling.text)
+
+
+def _cast(device: torch.device) -> Results:
+    for x, scaling in _operands(device):
+        _, multiplier = ops.scale(ops.amax(x, scaling.tile), scaling.text)
+        yield ops.cast(x, multiplier * 2, scaling.text)  # The largest values saturate.
+
+
+def _quantize(device: torch.device) -> Results:
+    for x, scaling in _operands(device):
+        rows, _, columns, *_ = ops.quantize(x, scaling.text, scaling.text)
+        yield from (rows, columns)
+        yield from (quantize(x, either).scale for either in (scaling, transposed(scaling)))
+
+
+def _quantize_by_products(device: torch.device) -> Results:
+    for x, scaling in _operands(device):
+        *_, block_amax, sums = ops.quantize(x, scaling.text, block_amax=True, column_sums=True)
+        yield from (block_amax.max(), sums.sum(0))
+
+
+def _dequantize(device: torch.device) -> Results:
+    return (quantize(x, scaling).dequantize() for x, scaling in _operands(device))
+
+
+def _history(device: torch.device) -> Results:
+    state = AmaxState(length=4, device=device)
+    for index, x in enumerate(_inputs(device)):
+        step = ops._advance_history(state.history, state.seen, state.pending, index % 2 == 0, 1.0)
+        amaxes = (ops._amax_candidates(x[index + operand]) for operand in range(len(OPERANDS)))
+        ops._record_amax(state.pending, step, *amaxes)
+        yield from (step, state.settled_history())
+
+
+def _reported(amaxes: Tensor, report: str) -> Tensor:
+    """Each device splits a tensor among its candidates in its own way."""
+    return amaxes.max() if report == "tensor" else amaxes
+
+
+def _norm(device: torch.device) -> Results:
+    for x, centered, report in itertools.product(_inputs(device), (False, True), REPORTS):
+        x = x[:, : x.shape[1] - x.shape[1] % _C.NORM_WIDTH_MULTIPLE]
+        weight, bias = _sample(x, 2, x.shape[1])
+        y, statistics, amaxes = ops._norm_forward(x, weight, bias, 1e-5, centered, x.dtype, report)
+        yield from (y, _reported(amaxes, report))
+        yield from ops._norm_backward(x.flip(0), x, weight, statistics, centered, True, True)
+
+
+def _swiglu(device: torch.device) -> Results:
+    for gate, report in itertools.product(_inputs(device), REPORTS):
+        up, grad = _sample(gate, 2, *gate.shape)
+        y, of_y = ops._swiglu_forward(gate, up, report)
+        grad_gate, grad_up, of_gate, of_up = ops._swiglu_backward(grad, gate, up, report)
+        yield from (y, grad_gate, grad_up)
+        yield from (_reported(amaxes, report) for amaxes in (of_y, of_gate, of_up))
+
+
+def _scaled_mm(recipe: Recipe, device: torch.device) -> Results:
+    for x, (_, gemm) in itertools.product(_inputs(device), fp8_gemms(recipe)):
+        a, b = quantize(x, gemm.a), quantize(_sample(x, OUT_FEATURES, x.shape[1]), gemm.b)
+        yield scaled_mm(a, b, bias=_sample(x, OUT_FEATURES), fast_accum=gemm.fast_accum)
+
+
+def _train(recipe: Recipe | None, device: torch.device) -> Results:
+    """A layer's output and gradients; with no recipe, those of `nn.Linear` in fp32."""
+    for x in _inputs(device):
+        if recipe is None:
+            x = x.float()
+        make = nn.Linear if recipe is None else partial(Float8Linear, recipe=recipe)
+        layer = make(x.shape[1], OUT_FEATURES, device=device, dtype=x.dtype)
+        layer.load_state_dict({k: _sample(x, *v.shape) for k, v in layer.state_dict().items()})
+        leaves = (x.requires_grad_(), layer.weight, layer.bias)
+        for _ in range(2):  # The second step reads a delayed recipe's history.
+            output = layer(x)
+            yield output.detach()
+            yield from torch.autograd.grad(output, leaves, _sample(x, *output.shape))

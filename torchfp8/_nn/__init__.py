@@ -1,0 +1,1 @@
+"""The layers' forwards, each a thin call of a C++ operator."""

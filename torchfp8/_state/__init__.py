@@ -1,0 +1,1 @@
+"""What outlives one call of a layer: delayed histories, autocast regions and reused weights."""

@@ -1,0 +1,124 @@
+"""Where each tensor of a linear layer lies on a mesh, given where its weight lies."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from torchfp8._recipe import Recipe, fp8_gemms
+from torchfp8._tensor.layout import ceil_div
+from torchfp8.distributed._casts import Cut
+from torchfp8.distributed._collectives import groups_of
+
+
+class Plan(NamedTuple):
+    """Without a mesh, every tensor is plain and whole."""
+
+    mesh: Any = None
+    input: Sequence[Any] = ()
+    bias: Sequence[Any] = ()
+    output: Sequence[Any] = ()
+    grad_output: Sequence[Any] = ()
+    grad_input: Sequence[Any] = ()
+    grad_weight: Sequence[Any] = ()
+    grad_bias: Sequence[Any] = ()
+    # How the tokens are divided, the input's features and the output's.
+    tokens: Cut = Cut()
+    inputs: Cut = Cut()
+    outputs: Cut = Cut()
+
+    def adds_bias(self) -> bool:
+        """Of the ranks whose outputs are summed, only the first does."""
+        summed = (dim for dim, placement in enumerate(self.output) if placement.is_partial())
+        return all(self.mesh.get_local_rank(dim) == 0 for dim in summed)
+
+    def spread(self, local: Tensor, placements: Sequence[Any], shape: Sequence[int]) -> Any:
+        if self.mesh is None:
+            return local
+        stride = torch._prims_common.make_contiguous_strides_for(tuple(shape))
+        return DTensor.from_local(
+            local, self.mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride
+        )
+
+
+def plan_for(input: Tensor, weight: Tensor, recipe: Recipe) -> Plan:
+    if not isinstance(weight, DTensor):
+        if isinstance(input, DTensor):
+            raise TypeError(
+                "the input is a DTensor and the weight is not. Give this layer a parallel style, "
+                "or pass it input.to_local()."
+            )
+        return Plan()
+    if not isinstance(input, DTensor):
+        raise TypeError(
+            "the weight is a DTensor and the input is not. Call the module that fully_shard or "
+            "parallelize_module was applied to, so that its hooks run, or pass a DTensor."
+        )
+    mesh, whole, summed, features = (
+        weight.device_mesh,
+        Replicate(),
+        Partial(),
+        Shard(input.ndim - 1),
+    )
+    rows: list[tuple[Placement, ...]] = []
+    cuts: tuple[list[int], ...] = ([], [], [])
+    for dim, (place, given) in enumerate(zip(weight.placements, input.placements, strict=True)):
+        if place == Shard(0):
+            rows.append((whole, place, features, features, summed, place, place))
+            cuts[2].append(dim)
+        elif place == Shard(1):
+            rows.append((features, whole, summed, whole, features, place, whole))
+            cuts[1].append(dim)
+        elif place != whole:
+            raise ValueError(
+                f"the weight is placed as {weight.placements}. Use Shard(0), Shard(1) or Replicate."
+            )
+        elif type(given) is Shard and given != features:
+            rows.append((given, whole, given, given, given, summed, summed))
+            cuts[0].append(dim)
+        else:
+            rows.append((whole,) * 7)
+    fields: list[Any] = [
+        *zip(*rows, strict=True),
+        Cut(groups_of(mesh, cuts[0])),
+        feature_cut(mesh, cuts[1], int(weight.shape[1]), recipe),
+        feature_cut(mesh, cuts[2], int(weight.shape[0]), recipe),
+    ]
+    return Plan(mesh, *fields)
+
+
+def feature_cut(mesh: Any, dims: list[int], length: int, recipe: Recipe) -> Cut:
+    """An axis of the weight, divided along each of the mesh's `dims` in turn."""
+    groups = groups_of(mesh, dims)
+    side = max((x.tile[1] for _, gemm in fp8_gemms(recipe) for x in (gemm.a, gemm.b)), default=0)
+    if not side or not groups:
+        return Cut(groups)
+    own, parts = range(length), [range(length)]
+    for dim in dims:
+        own = chunks(own, mesh.size(dim))[mesh.get_local_rank(dim)]
+        parts = [part for span in parts for part in chunks(span, mesh.size(dim))]
+    if not any(part.start % side for part in parts if part):
+        return Cut(groups)
+    lead = own.start % side
+    return Cut(groups, True, lead, own.start - lead, length)
+
+
+def chunks(indices: range, ranks: int) -> list[range]:
+    """What `torch.chunk` gives each rank, which may be nothing."""
+    size = ceil_div(len(indices), ranks)
+    return [indices[rank * size : (rank + 1) * size] for rank in range(ranks)]
+
+
+def placed(x: Any, placements: Sequence[Any]) -> Any:
+    if not isinstance(x, DTensor) or x.placements == placements:
+        return x
+    return x.redistribute(placements=placements)
+
+
+def local_of(x: Any) -> Any:
+    """For use below autograd."""
+    local = x._local_tensor if isinstance(x, DTensor) else x
+    return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
