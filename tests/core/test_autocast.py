@@ -9,7 +9,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import torchfp8
-from torchfp8 import Recipe, _regions, autocast
+from torchfp8 import Recipe, autocast
+from torchfp8._state import regions as _regions
 
 both_checkpoints = pytest.mark.parametrize("reentrant", [False, True])
 compiles = pytest.mark.usefixtures("fresh_compiler")
