@@ -29,6 +29,7 @@ REQUIRED = {
         r"cvt\.rn\.satfinite\.e5m2x2\.f32",
     ],
     "dequantize_kernel": [WIDE_LOAD, WIDE_STORE, r"cvt\.rn\.f16x2\.e4m3x2"],
+    "transpose_kernel": [WIDE_LOAD, WIDE_STORE],
     "norm_kernel": [WIDE_LOAD, WIDE_STORE],
     "norm_backward_kernel": [WIDE_LOAD, WIDE_STORE],
     "swiglu_kernel": [WIDE_LOAD, WIDE_STORE],

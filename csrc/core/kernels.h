@@ -4,6 +4,7 @@
 #include "core/history.h"
 #include "core/producer_job.h"
 #include "core/quantize_job.h"
+#include "core/transpose_job.h"
 
 namespace torchfp8 {
 
@@ -21,6 +22,7 @@ class Kernels {
   virtual void scale(const float* amax, int64_t count, const Scaling& scaling, float* scale,
                      float* multiplier) const = 0;
   virtual void quantize(const QuantizeJob& job) const = 0;
+  virtual void transpose(const TransposeJob& job) const = 0;
   // Writes [padded(lines), padded(depth)] values. `x` is not empty.
   virtual void dequantize(const Quantized& x, void* values, Dtype dtype) const = 0;
   // Always true of fp32.

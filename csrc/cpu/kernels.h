@@ -16,6 +16,7 @@ class CpuKernels final : public Kernels {
   void scale(const float* amax, int64_t count, const Scaling& scaling, float* scale,
              float* multiplier) const override;
   void quantize(const QuantizeJob& job) const override;
+  void transpose(const TransposeJob& job) const override;
   void dequantize(const Quantized& x, void* values, Dtype dtype) const override;
   bool dequantizes_to(Dtype dtype) const override { return dtype == Dtype::kFloat32; }
   void advance_history(const AdvanceJob& job) const override;

@@ -16,6 +16,7 @@ void register_kernels(torch::Library& library) {
   library.impl("scaled_mm", TORCH_FN(scaled_mm));
   library.impl("_amax_candidates", TORCH_FN(amax_candidates));
   library.impl("_line_amax", TORCH_FN(line_amax));
+  library.impl("_transpose", TORCH_FN(transpose));
   library.impl("_dequantize", TORCH_FN(dequantize));
   library.impl("_advance_history", TORCH_FN(advance_history));
   library.impl("_record_amax", TORCH_FN(record_amax));
@@ -41,6 +42,8 @@ TORCH_LIBRARY(torchfp8, library) {
            "bool fast_accum=False) -> Tensor",
            "_amax_candidates(Tensor x, Tensor? step=None, int operand=0) -> Tensor",
            "_line_amax(Tensor x) -> Tensor",
+           "_transpose(Tensor data, Tensor scale, str scaling, Tensor? after=None) "
+           "-> (Tensor, Tensor)",
            "_dequantize(Tensor data, Tensor scale, str scaling, ScalarType dtype) -> Tensor",
            "_advance_history(Tensor(a!) history, Tensor(b!) seen, Tensor pending, "
            "bool most_recent, float margin) -> Tensor",
@@ -64,9 +67,10 @@ TORCH_LIBRARY_IMPL(torchfp8, Meta, library) { register_kernels(library); }
 
 TORCH_LIBRARY_IMPL(torchfp8, Autograd, library) {
   // These have no gradient of their own.
-  for (const char* name : {"amax", "scale", "cast", "quantize", "_amax_candidates", "_line_amax",
-                           "_dequantize", "_advance_history", "_record_amax", "_norm_forward",
-                           "_norm_backward", "_swiglu_forward", "_swiglu_backward"}) {
+  for (const char* name :
+       {"amax", "scale", "cast", "quantize", "_amax_candidates", "_line_amax", "_transpose",
+        "_dequantize", "_advance_history", "_record_amax", "_norm_forward", "_norm_backward",
+        "_swiglu_forward", "_swiglu_backward"}) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
   // A bias would expect one, so backward raises.

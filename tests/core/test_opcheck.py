@@ -41,6 +41,8 @@ def samples(device):
     yield "_cast_activation", "", (x, TENSOR, ROW, None, True, True, False)
     yield "_amax_candidates", "", (x, step, 1)
     yield "_line_amax", "", (x,)
+    yield "_transpose", "tensor", fp8(21, TENSOR)
+    yield "_transpose", "squares", (*fp8(21, SQUARE), x)
     yield "_dequantize", "", (*fp8(21, MX), torch.bfloat16)
     yield "_advance_history", "", (random(5, 3), random(1), pending, False, 1.0)
     yield "_record_amax", "", (pending, step, random(2), None, random(6))

@@ -63,6 +63,7 @@ def against_cpu(device: torch.device) -> Iterator[Check]:
     yield check("cast", _cast)
     yield check("quantize", _quantize)
     yield check("quantize, by-products", _quantize_by_products, SUM_TOLERANCE)
+    yield check("transpose", _transpose)
     yield check("dequantize", _dequantize)
     yield check("history", _history)
     yield check("norm", _norm, PRODUCER_TOLERANCE)
@@ -134,6 +135,12 @@ def _quantize_by_products(device: torch.device) -> Results:
     for x, scaling in _operands(device):
         *_, block_amax, sums = ops.quantize(x, scaling.text, block_amax=True, column_sums=True)
         yield from (block_amax.max(), sums.sum(0))
+
+
+def _transpose(device: torch.device) -> Results:
+    for x, scaling in _operands(device):
+        if scaling.tile[0] != 1:
+            yield from ops._transpose(*ops.quantize(x, scaling.text)[:2], scaling.text)
 
 
 def _dequantize(device: torch.device) -> Results:

@@ -22,6 +22,10 @@ Tensor cast(const Tensor& x, const Tensor& multiplier, std::string_view scaling)
 QuantizeResult quantize(const Tensor& x, OptionalText rows, OptionalText columns,
                         const OptionalTensor& rows_amax, const OptionalTensor& columns_amax,
                         bool block_amax, bool column_sums);
+// The other orientation's data and scale, for a whole-tensor or square tile. `after` is not read:
+// passing a gradient keeps a compiler from moving the call into the forward pass.
+std::tuple<Tensor, Tensor> transpose(const Tensor& data, const Tensor& scale,
+                                     std::string_view scaling, const OptionalTensor& after);
 Tensor dequantize(const Tensor& data, const Tensor& scale, std::string_view scaling,
                   at::ScalarType dtype);
 // dequantize(), for an operand that has been checked.

@@ -47,6 +47,17 @@ T __shfl_xor_sync(unsigned lanes, T value, int distance,
 inline uint32_t __vmaxu2(uint32_t a, uint32_t b) {
   return std::max(a & 0xffff0000U, b & 0xffff0000U) | std::max(a & 0xffffU, b & 0xffffU);
 }
+
+// Each digit of `selector` picks one of the eight bytes of the pair.
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint64_t pair = (uint64_t{high} << 32U) | low;
+  uint32_t result = 0;
+  for (unsigned i = 0; i < 4; ++i) {
+    const unsigned chosen = (selector >> (4 * i)) & 7U;
+    result |= static_cast<uint32_t>((pair >> (8 * chosen)) & 0xffU) << (8 * i);
+  }
+  return result;
+}
 // NOLINTEND(bugprone-reserved-identifier, bugprone-macro-parentheses)
 
 inline float rsqrtf(float value) { return 1.0F / std::sqrt(value); }
