@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import core_reference as reference
 import pytest
 import torch
+import torch.distributed as dist
 from core_inputs import DTYPES, FORMATS, ROUNDINGS, TILES, random_tensors, text_of
 from core_support import OperatorLog, assert_identical, codes_of, gemm_tolerance, relative_error
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -82,6 +83,10 @@ VIEWS = {
     "flatten": (lambda x: x.flatten(), {(0, 0)}),
     "permute": (lambda x: x.reshape(4, 64, 288).permute(2, 0, 1), {(0, 0)}),
     "expand": (lambda x: x.expand(2, -1, -1), {(0, 0)}),
+    "as_strided": (lambda x: x.as_strided((2, 2), (1, 3)), set()),
+    "unfold": (lambda x: x.unfold(1, 5, 7), set()),
+    "a view of such a view": (lambda x: x.unfold(1, 5, 7)[3].t(), set()),
+    "unsafe_split": (lambda x: x.unsafe_split(5)[1], set()),
     "diagonal": (lambda x: x.diagonal(), {(0, 0)}),
 }
 
@@ -94,8 +99,32 @@ def test_lossless_views_stay_fp8_and_the_rest_keep_the_values(device, tile, mode
         for name, (view, stays) in VIEWS.items():
             result = view(q)
             assert isinstance(result, Float8Tensor) == (tile in stays), name
-            values = result.dequantize() if tile in stays else result
-            assert torch.equal(values, view(q.dequantize())), name
+            assert torch.equal(result, view(q.dequantize())), name
+            assert torch.equal(result.dequantize(), view(q.dequantize())), name
+
+
+@pytest.mark.parametrize("used", [nullcontext, torch.no_grad, torch.inference_mode])
+@both_modes
+@pytest.mark.parametrize("scaling", [TENSOR, ROW, SQUARE], ids=text_of)
+def test_every_view_reads_and_refuses_writes_in_every_mode(device, scaling, mode, used):
+    with mode():
+        q = quantize(varied(256, 288, device=device), scaling)
+    with used():
+        for name, (view, _) in VIEWS.items():
+            assert torch.equal(view(q), view(q.dequantize())), name
+            with pytest.raises(RuntimeError, match="read-only"):
+                view(q).zero_()
+
+
+def test_a_view_that_dequantizes_acts_as_its_values(device):
+    x = varied(5, 40, device=device).requires_grad_()
+    q = quantize(x, ROW)
+    view, values = q.view(-1)[7:], q.dequantize().view(-1)[7:]
+    assert_identical(*(torch.autograd.grad(each.square().sum(), x) for each in (view, values)))
+    assert view.tolist() == values.tolist()
+    for duplicate in (through_torch_save, copy.deepcopy, torch.clone):
+        assert_identical(duplicate(view.detach()).add_(1), values.detach() + 1)
+    assert torch.equal(view, values)
 
 
 @some_scalings
@@ -116,7 +145,8 @@ READS = {
     "copy out": lambda x: torch.empty(x.shape, device=x.device).copy_(x),
     "zeros_like": torch.zeros_like,
     "an ordinary partner": lambda x: x @ torch.ones(x.shape[1], 3, device=x.device),
-    "as_strided": lambda x: x.as_strided((2, 2), (1, 3)),
+    "a copy of a view": lambda x: x.as_strided((2, 2), (1, 3)).clone(),
+    "a copying reshape": lambda x: x.t().reshape(-1) * 1,
     "item": lambda x: torch.tensor(x[1, 2].item()),
     "tolist": lambda x: torch.tensor(x.tolist()),
     "format": lambda x: torch.tensor(float(f"{x[1, 2]:.3e}")),
@@ -143,11 +173,112 @@ def test_writes_are_refused(device, scaling):
         lambda: q.__setitem__((slice(None), 3), 0),
         lambda: torch.neg(before, out=q),
         lambda: torch._foreach_zero_([q]),
+        lambda: q.data.zero_(),
+        lambda: setattr(q, "data", quantize(before * 2, scaling)),
+        lambda: q.view(-1).__setitem__(3, 0),
+        lambda: q.view(torch.int32).bitwise_not_(),
+        lambda: functional.batch_norm(before, q[0], q[1], training=True),
     ):
         with pytest.raises(RuntimeError, match=r"read-only.*dequantize"):
             write()
     q.dequantize().zero_()
     assert_identical(q.dequantize(), before)
+
+
+def test_a_collective_does_not_write_into_a_copy(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    q, gathered = quantize(varied(5, 40, device="cpu")), torch.empty(5, 40)
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        dist.all_gather_into_tensor(gathered, q)
+        assert_identical(gathered, q.dequantize())
+        for write in (dist.all_reduce, lambda q: dist.all_gather_into_tensor(q, gathered)):
+            with pytest.raises(RuntimeError, match="read-only"):
+                write(q)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_an_array_of_it_is_read_only():
+    q = quantize(varied(5, 40, device="cpu"))
+    assert q.numpy().tolist() == q.tolist()
+    with pytest.raises(ValueError, match="read-only"):
+        q.numpy()[0] = 0
+
+
+@pytest.mark.parametrize("view", [lambda q: q, lambda q: q.view(-1)], ids=["fp8", "dequantized"])
+def test_no_way_leads_to_the_null_storage(view):
+    q = view(quantize(varied(5, 40, device="cpu"), ROW))
+    for reach in (
+        torch.from_dlpack,
+        torch.to_dlpack,
+        lambda q: q.apply_(abs),
+        lambda q: q.untyped_storage().clone(),
+        lambda q: q.untyped_storage().tolist(),
+        lambda q: q.untyped_storage().fill_(0),
+        lambda q: q.untyped_storage().share_memory_(),
+        lambda q: torch.empty(0).set_(q.untyped_storage()).sum(),
+    ):
+        with pytest.raises(RuntimeError, match=r"no memory to share.*dequantize"):
+            reach(q)
+    assert not hasattr(q, "__cuda_array_interface__")
+    values = q.dequantize()
+    assert not q.is_shared()
+    assert q.share_memory_().is_shared()
+    assert torch.equal(q, values)
+
+
+def test_a_parameter_moves_with_its_module(device):
+    q, layer = quantize(varied(5, 40, device="cpu"), ROW), torch.nn.Linear(40, 5)
+    layer.weight = torch.nn.Parameter(q, requires_grad=False)
+    moved = copy.deepcopy(layer).share_memory().to(device, torch.bfloat16)
+    assert_same_tensor(moved.weight.data, q.to(device, torch.bfloat16))
+
+
+def operand_values(data, scale, text):
+    return torch.ops.torchfp8._dequantize(data, scale, text, torch.float32)
+
+
+@pytest.mark.parametrize("shape", [(256, 128), (3, 50, 130)], ids=str)
+@pytest.mark.parametrize("tile", EVERY_TILE, ids=str)
+def test_the_quantize_operator_gives_the_bytes_that_it_holds(device, tile, shape):
+    x, scaling = varied(*shape, device=device), Scaling(tile=tile, rounding="e8m0")
+    q, turned = quantize(x, scaling), Scaling(tile=tile[::-1], rounding="e8m0")
+    texts = [each.text if each.tile in TILES else None for each in (scaling, turned)]
+    with OperatorLog() as log:
+        actual = torch.ops.torchfp8.quantize(q, *texts)
+    assert not [name for name in log.names if name.startswith("torchfp8")]
+    expected = torch.ops.torchfp8.quantize(x, *texts)
+    layouts = [
+        [each if each is None else (each.shape, each.stride(), each.dtype) for each in results]
+        for results in (actual, expected)
+    ]
+    assert layouts[0] == layouts[1]
+    for first, text in zip((0, 2), texts, strict=True):
+        if text is not None:
+            assert_identical(codes_of(actual[first]), codes_of(expected[first]))
+            assert_identical(*(operand_values(*r[first:][:2], text) for r in (actual, expected)))
+    if shape == (256, 128) and texts[0]:
+        assert actual[0].data_ptr() == q.qdata.data_ptr()
+
+
+def test_the_quantize_operator_casts_the_values_for_anything_else(device):
+    q, operator = quantize(varied(20, 40, device=device), ROW), torch.ops.torchfp8.quantize
+    amax = torch.full((20,), 1e3, device=device)
+    for arguments in (
+        (TENSOR.text,),
+        (ROW.text, None, amax),
+        (ROW.text, None, None, None, True, True),
+        (ROW.text, ROW.text),
+    ):
+        pairs = zip(operator(q, *arguments), operator(q.dequantize(), *arguments), strict=True)
+        for index, (actual, expected) in enumerate(pairs):
+            if expected is None:
+                assert actual is None
+            elif index in (0, 2):
+                assert_identical(codes_of(actual), codes_of(expected))
+            else:
+                torch.testing.assert_close(actual[:20], expected[:20])
 
 
 PRODUCTS = {
@@ -237,7 +368,7 @@ def test_it_compiles_as_an_input_and_within_a_graph(device, scaling):
 
     def function(x, w):
         q = quantize(x, scaling)
-        return functional.linear(q, w), scaled_mm(q, w), q.dequantize()
+        return functional.linear(q, w), scaled_mm(q, w), q.dequantize(), w.view(-1) * x.sum()
 
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)

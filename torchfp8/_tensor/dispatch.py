@@ -3,78 +3,68 @@
 A handler returns None where it cannot stay in FP8, and the operator then runs on the values.
 """
 
+from __future__ import annotations
+
 import itertools
 import warnings
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from torchfp8._scaling import runs_along_rows
-from torchfp8._tensor.float8_tensor import (
-    Float8Tensor,
-    refuse_write,
+from torchfp8._native import ops
+from torchfp8._scaling import runs_along_rows, transposed
+from torchfp8._tensor.layout import ceil_div
+from torchfp8._tensor.parts import (
+    Float8Parts,
+    packed,
+    product,
     scale_shape,
     transposed_matrix,
     values_of,
 )
-from torchfp8._tensor.layout import ceil_div
-from torchfp8._tensor.matmul import product
+from torchfp8._tensor.read_only import Handler, map_tensors, run
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
 
 aten = torch.ops.aten
 
 
-def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    _refuse_writes(func, args, kwargs)
-    handler = _HANDLERS.get(func)
-    if handler is not None and (result := handler(func, *args, **kwargs)) is not None:
-        return result
-    # Under inference_mode, composites such as linear and reshape arrive whole.
-    if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-        return result
-    args, kwargs = tree_map_only(Float8Tensor, lambda x: values_of(x, x.dtype), (args, kwargs))
-    return func(*args, **kwargs)
+def dispatch(func: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+    return run(func, args, kwargs, _HANDLERS.get(func))
 
 
-def _refuse_writes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    for position, argument in enumerate(func._schema.arguments):
-        if argument.is_write:
-            value = args[position] if position < len(args) else kwargs.get(argument.name)
-            targets = value if isinstance(value, (list, tuple)) else [value]
-            if any(isinstance(target, Float8Tensor) for target in targets):
-                refuse_write(str(func))
+def _with(x: Float8Parts, qdata: Tensor, scale: Tensor) -> Float8Parts:
+    return type(x)(qdata, scale, x.scaling, x.dtype)
 
 
-def _with(x: Float8Tensor, qdata: Tensor, scale: Tensor) -> Float8Tensor:
-    return Float8Tensor(qdata, scale, x.scaling, x.dtype)
-
-
-def _copy(func: Any, x: Float8Tensor, **options: Any) -> Float8Tensor:
+def _copy(func: OpOverload, x: Float8Parts, **options: Any) -> Float8Parts:
     return _with(x, func(x.qdata, **options), func(x.scale))
 
 
-def _convert(func: Any, x: Float8Tensor, dtype: torch.dtype | None = None, **options: Any) -> Any:
+def _convert(
+    func: OpOverload, x: Float8Parts, dtype: torch.dtype | None = None, **options: Any
+) -> Any:
     # Autocast asks for 16 bits on the way into a matmul, which must not cost the FP8 operands.
     if dtype in (None, torch.bfloat16, torch.float16) or (
         dtype == x.dtype and options.get("device") not in (None, x.device)
     ):
         scale = x.scale.to(options.get("device"), copy=True)
-        return Float8Tensor(func(x.qdata, **options), scale, x.scaling, dtype or x.dtype)
+        return type(x)(func(x.qdata, **options), scale, x.scaling, dtype or x.dtype)
     return func(values_of(x, torch.float32), dtype=dtype, **options)
 
 
-def _view(func: Any, x: Float8Tensor, *args: Any, **kwargs: Any) -> Any:
+def _view(func: OpOverload, x: Float8Parts, *args: Any, **kwargs: Any) -> Any:
     """Any view keeps a whole tensor's scale."""
     if x.scaling.tile != (0, 0):
         return None
-    return tree_map_only(
+    return map_tensors(
         Tensor, lambda qdata: _with(x, qdata, x.scale), func(x.qdata, *args, **kwargs)
     )
 
 
-def _reshape(func: Any, x: Float8Tensor, *args: Any) -> Float8Tensor | None:
+def _reshape(func: OpOverload, x: Float8Parts, *args: Any) -> Float8Parts | None:
     qdata = func(x.qdata, *args)
     if x.scaling.tile != (0, 0) and (
         qdata.shape[-1:] != x.shape[-1:] or qdata.numel() != x.numel()
@@ -83,7 +73,7 @@ def _reshape(func: Any, x: Float8Tensor, *args: Any) -> Float8Tensor | None:
     return _with(x, qdata, x.scale.reshape(scale_shape(qdata.shape, x.scaling)))
 
 
-def _permute(func: Any, x: Float8Tensor, *args: Any) -> Any:
+def _permute(func: OpOverload, x: Float8Parts, *args: Any) -> Any:
     # Each dimension of the probe has its own size, so its shape shows where each one went.
     order = func(torch.empty(tuple(range(x.dim())), device="meta"), *args).shape
     if order == tuple(range(x.dim())):
@@ -95,7 +85,7 @@ def _permute(func: Any, x: Float8Tensor, *args: Any) -> Any:
     return _view(func, x, *args)
 
 
-def _axis(x: Float8Tensor, dim: int) -> tuple[int, int]:
+def _axis(x: Float8Parts, dim: int) -> tuple[int, int]:
     """The side of a tile along `dim`, and the dimension of the scale that counts those tiles."""
     dim %= x.dim()
     if dim == x.dim() - 1:
@@ -104,13 +94,13 @@ def _axis(x: Float8Tensor, dim: int) -> tuple[int, int]:
 
 
 def _slice(
-    func: Any,
-    x: Float8Tensor,
+    func: OpOverload,
+    x: Float8Parts,
     dim: int = 0,
     start: int | None = None,
     end: int | None = None,
     step: int = 1,
-) -> Float8Tensor | None:
+) -> Float8Parts | None:
     qdata = func(x.qdata, dim, start, end, step)
     side, scale_dim = _axis(x, dim)
     if side == 0:
@@ -125,7 +115,7 @@ def _slice(
     return _with(x, qdata, x.scale.narrow(scale_dim, first // side, tiles))
 
 
-def _select(func: Any, x: Float8Tensor, dim: int, index: int) -> Any:
+def _select(func: OpOverload, x: Float8Parts, dim: int, index: int) -> Any:
     side, scale_dim = _axis(x, dim)
     if side > 1 or scale_dim == -1:
         return _view(func, x, dim, index)
@@ -133,19 +123,19 @@ def _select(func: Any, x: Float8Tensor, dim: int, index: int) -> Any:
     return _with(x, func(x.qdata, dim, index), scale)
 
 
-def _split(func: Any, x: Float8Tensor, sizes: int | list[int], dim: int = 0) -> list[Tensor]:
+def _split(func: OpOverload, x: Float8Parts, sizes: int | list[int], dim: int = 0) -> list[Tensor]:
     lengths = [part.shape[dim] for part in func(x.qdata, sizes, dim)]
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
     return [dispatch(aten.slice.Tensor, (x, dim, start, end), {}) for start, end in bounds]
 
 
-def _unbind(func: Any, x: Float8Tensor, dim: int = 0) -> list[Tensor]:
+def _unbind(func: OpOverload, x: Float8Parts, dim: int = 0) -> list[Tensor]:
     count = len(func(x.qdata, dim))
     return [dispatch(aten.select.int, (x, dim, index), {}) for index in range(count)]
 
 
 def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    if not (isinstance(a, Float8Tensor) and isinstance(b, Float8Tensor)):
+    if not (isinstance(a, Float8Parts) and isinstance(b, Float8Parts)):
         return None
     if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
         return None  # torch's own error describes this.
@@ -160,14 +150,14 @@ def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype) -> 
     return None
 
 
-def _mm(func: Any, a: Tensor, b: Tensor) -> Tensor | None:
+def _mm(func: OpOverload, a: Tensor, b: Tensor) -> Tensor | None:
     return _multiply(a, b, None, a.dtype)
 
 
 def _addmm(
-    func: Any, term: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1
+    func: OpOverload, term: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1
 ) -> Tensor | None:
-    if isinstance(term, Float8Tensor):
+    if isinstance(term, Float8Parts):
         term = values_of(term, term.dtype)
     if beta == 1 and alpha == 1 and term.shape == b.shape[1:]:
         return _multiply(a, b, term, a.dtype)
@@ -178,7 +168,42 @@ def _addmm(
     return (sums.add_(term, alpha=beta) if beta != 0 else sums).to(a.dtype)
 
 
-_HANDLERS: dict[Any, Callable[..., Any]] = {
+def _quantize(
+    func: OpOverload,
+    x: Tensor,
+    rows: str | None = "e4m3/0x0/none",
+    columns: str | None = None,
+    rows_amax: Tensor | None = None,
+    columns_amax: Tensor | None = None,
+    block_amax: bool = False,
+    column_sums: bool = False,
+) -> tuple[Tensor | None, ...] | None:
+    """Gives the bytes that `x` holds, for each orientation that asks for their scaling."""
+    has_amax = rows_amax is not None or columns_amax is not None
+    if not isinstance(x, Float8Parts) or has_amax or block_amax or column_sums:
+        return None
+    holds_rows, holds_columns = (
+        text == own.text and runs_along_rows(own)
+        for text, own in ((rows, x.scaling), (columns, transposed(x.scaling)))
+    )
+    if not (holds_rows or holds_columns):
+        return None
+    missing = None if holds_rows else rows, None if holds_columns else columns
+    results = [None] * 6 if missing == (None, None) else [*func(values_of(x, x.dtype), *missing)]
+    if holds_rows:
+        results[:2] = _as_quantized(x)
+    if holds_columns:
+        results[2:4] = _as_quantized(transposed_matrix(x))
+    return tuple(results)
+
+
+def _as_quantized(x: Float8Parts) -> list[Any]:
+    """The data and scales as the operator `quantize` lays them out, with no copy if they are so."""
+    data, scale, _ = packed(x)
+    return [data.contiguous().view(x.qdata.dtype), scale.contiguous()]
+
+
+_HANDLERS: dict[OpOverload, Handler] = {
     aten.detach.default: _copy,
     aten.alias.default: _copy,
     aten.clone.default: _copy,
@@ -201,4 +226,5 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     aten.diagonal.default: _view,
     aten.mm.default: _mm,
     aten.addmm.default: _addmm,
+    ops.quantize.default: _quantize,
 }

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfp8._native import ops
 from torchfp8._scaling import runs_along_rows
-from torchfp8._tensor.float8_tensor import Float8Tensor, matrix_shape, packed
+from torchfp8._tensor.float8_tensor import Float8Tensor
+from torchfp8._tensor.opaque import announce_opaque, opaque
+from torchfp8._tensor.parts import matrix_shape, product
 
 
 def scaled_mm(
@@ -23,10 +24,11 @@ def scaled_mm(
     The result has `out_dtype`, or else `a`'s dtype. Gradients are computed in high precision.
     """
     if torch.compiler.is_dynamo_compiling():
-        from torchfp8._tensor import opaque as _opaque  # noqa: F401
+        announce_opaque()
     return checked_product(a, b, bias, out_dtype, fast_accum)
 
 
+@opaque
 def checked_product(
     a: Float8Tensor,
     b: Float8Tensor,
@@ -50,13 +52,6 @@ def checked_product(
             "needs the shapes [..., K] and [N, K]."
         )
     return _ScaledMm.apply(a, b, bias, out_dtype or a.dtype, fast_accum)
-
-
-def product(
-    a: Float8Tensor, b: Float8Tensor, bias: Tensor | None, dtype: torch.dtype, fast_accum: bool
-) -> Tensor:
-    size = (*a.shape[:-1], b.shape[0])
-    return ops.scaled_mm(*packed(a), *packed(b), size, bias, dtype, fast_accum)
 
 
 class _ScaledMm(torch.autograd.Function):
