@@ -1,4 +1,7 @@
 import copy
+import functools
+import itertools
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,6 +9,7 @@ import pytest
 import torch
 from core_support import PRESETS, assert_identical, batch, mlp, run_step, take_gradients
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import torchfp8
@@ -113,9 +117,12 @@ def mixed(model, wrap):
     }
 
 
+CASES = list(mixed(mlp("meta"), lambda function: function))
+
+
 @both_checkpoints
 @pytest.mark.parametrize("backward", ["after", "in another region", "on another thread"])
-@pytest.mark.parametrize("case", list(mixed(mlp("meta"), lambda function: function)))
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_recomputation_uses_what_forward_used(device, case, backward, reentrant):
     model, x = mlp(device), batch(device)
@@ -160,14 +167,104 @@ def test_threads_with_equal_sequence_numbers_keep_their_own_settings(device, ree
         assert_identical(take_gradients(model, x), run_step(mlp(device, recipe), batch(device))[1:])
 
 
-def test_a_forgotten_region_is_an_error(device, monkeypatch):
-    monkeypatch.setattr(_regions, "REMEMBERED_REGIONS", 2)
-    monkeypatch.setattr(_regions, "_log", _regions._Log())
-    model = mlp(device)
-    outputs = [region(None)(checkpointed(model, False))(batch(device)) for _ in range(3)]
+def test_only_a_reentrant_checkpoint_forgets_and_that_is_an_error(device, monkeypatch):
+    monkeypatch.setattr(_regions, "REMEMBERED_SPANS", 2)
+    monkeypatch.setattr(_regions, "_spans", _regions._Spans())
+    model, x = mlp(device), batch(device)
+    kept = region(None)(checkpointed(model, False))(x)
+    outputs = [region(None)(checkpointed(model, True))(batch(device)) for _ in range(3)]
+    kept.square().sum().backward()
+    assert_identical(take_gradients(model, x), run_step(mlp(device, None), batch(device))[1:])
     outputs[1].sum().backward()
-    with pytest.raises(RuntimeError, match=r"more than 2 torchfp8\.autocast regions"):
+    with pytest.raises(RuntimeError, match="switched more than 2 times"):
         outputs[0].sum().backward()
+
+
+def random_program(rng, depth):
+    """A list of steps: a layer's index, or a context's name with the program inside it."""
+    contexts = ["reentrant", "non-reentrant"] * 3 + [None, "rowwise", "mxfp8"] * 2 + ["hooks"]
+    return [
+        (rng.choice(contexts), random_program(rng, depth - 1))
+        if depth and rng.random() < 0.75
+        else rng.choice((0, 2))
+        for _ in range(rng.randint(1, 2))
+    ]
+
+
+def run_program(program, model, checkpoints, x):
+    for step in program:
+        if isinstance(step, int):
+            x = model[step](x).tanh()
+            continue
+        context, inner = step[0], functools.partial(run_program, step[1], model, checkpoints)
+        if context == "hooks":
+            with torch.autograd.graph.save_on_cpu():
+                x = inner(x)
+        elif context in ("reentrant", "non-reentrant"):
+            x = checkpointed(inner, context == "reentrant")(x) if checkpoints else inner(x)
+        else:
+            x = region(context)(inner)(x)
+    return x
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_random_nestings_equal_the_program_without_checkpoints(device, seed):
+    rng, model = random.Random(seed), mlp(device)[:3]
+    for _ in range(40):
+        program, x = random_program(rng, depth=5), batch(device)
+        plain = functools.partial(run_program, program, model, False)
+        expected = run_step(model, batch(device), plain)
+        output = run_program(program, model, True, x)
+        around = rng.choice([lambda run: run(), on_another_thread, lambda run: region(None)(run)()])
+        around(output.square().sum().backward)
+        actual = [output, *take_gradients(model, x)]
+        torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5, msg=str(program))
+
+
+def test_a_backward_inside_a_recomputation(device):
+    model = mlp(device)
+
+    def step(outer, inner):
+        def function(x):
+            probe = x.detach().requires_grad_()
+            region("mxfp8")(inner(model))(probe).sum().backward()
+            return model(x * probe.grad)
+
+        return run_step(model, batch(device), region("rowwise")(outer(function)))[:2]
+
+    assert_identical(
+        step(lambda f: checkpointed(f, False), lambda f: checkpointed(f, True)),
+        step(lambda f: f, lambda f: f),
+    )
+
+
+def foreign_checkpoint(function):
+    """A non-reentrant checkpoint with hooks of its own, as DeepSpeed has."""
+
+    def forward(x):
+        saved, indices = [], itertools.count()
+
+        def unpack(index):
+            if not saved:
+                with torch.enable_grad(), saved_tensors_hooks(saved.append, lambda _: None):
+                    function(x.detach().requires_grad_())
+            return saved[index]
+
+        with saved_tensors_hooks(lambda _: next(indices), unpack):
+            return function(x)
+
+    return forward
+
+
+@pytest.mark.parametrize("case", [name for name in CASES if "nested" not in name])
+def test_another_librarys_checkpoint(device, case):
+    model = mlp(device)
+    actual, expected = (
+        run_step(model, batch(device), mixed(model, wrap)[case])
+        for wrap in (foreign_checkpoint, lambda function: function)
+    )
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-6)
 
 
 @compiles

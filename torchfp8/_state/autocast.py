@@ -64,7 +64,7 @@ def current_setting(layer: object) -> Setting | None:
     """What `layer`, which is about to run, runs under. None outside every region."""
     if is_dynamo_compiling():
         return _traced.settings[-1] if _traced.settings else _regions.guarded_setting
-    return _regions.setting_for(id(layer)) if _regions.ever_used else None
+    return _regions.setting_now() if _regions.ever_used else None
 
 
 class _Traced(threading.local):

@@ -1,31 +1,31 @@
 """Which `torchfp8.autocast` a layer runs under, in forward and when a checkpoint reruns it.
 
-torch's checkpoint restores only torch's own contexts. But autograd numbers the nodes that each
-thread makes, so a region is a range of those numbers, and the node whose backward asks for the
-recomputation shows which regions were open in forward. A region that was opened inside the
-checkpointed function must not count, since the recomputation opens it again. So a region is
-remembered only for the layers whose checkpoint began inside it.
+A recomputation opens the regions inside the checkpointed function again, so it needs one fact: the
+setting under which its checkpoint began. Nothing tells us when one begins. But no setting changes
+between then and the first layer or region inside it, so each of those records what it finds:
+
+- for torch's non-reentrant checkpoints, against the checkpoint itself;
+- for any other, against the sequence numbers of the autograd nodes made since the last record. A
+  reentrant checkpoint is such a node, and it is the running one when it recomputes.
 """
 
-import itertools
-import sys
 import threading
 import weakref
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
 from torchfp8._native import _C
 from torchfp8._recipe import Recipe
+from torchfp8._state.checkpoints import Checkpoints, running_checkpoints
 
-REMEMBERED_REGIONS = 4096
-# A compiled function asks once, for all of its layers.
-EVERY_LAYER = 0
+REMEMBERED_SPANS = 16384
 
 # An autograd node's thread and sequence number.
 Position = tuple[int, int]
+# Tells recomputations apart: the running node, and the hook of a non-reentrant one.
+Pass = tuple[Position | None, object]
 
 
 @dataclass(frozen=True)
@@ -34,82 +34,65 @@ class Setting:
     recipe: Recipe | None
 
 
-@dataclass(eq=False)
+@dataclass
 class _Region:
     setting: Setting
-    serial: int
-    thread: int
-    start: int
-    opened_under: Position | None  # The node whose backward was running.
-    saving_hook: object
-    end: int = sys.maxsize
-    checkpointed_layers: set[int] = field(default_factory=set)
-
-    def covers(self, layer: int) -> bool:
-        layers = self.checkpointed_layers
-        return layer == EVERY_LAYER or layer in layers or EVERY_LAYER in layers
+    opened_in: Pass
+    foreign_hook: object
+    has_foreign_checkpoint: bool = False
 
 
 @dataclass
-class _Recomputation:
-    """The latest one of a backward pass on a thread."""
+class _Span:
+    """Consecutive nodes of one thread, whose checkpoints began under one setting."""
 
-    node: Position | None = None
-    regions: list[_Region] = field(default_factory=list)  # Innermost first.
+    setting: Setting
+    thread: int
+    start: int
+    end: int
+
+
+class _Spans:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.spans: deque[_Span] = deque()
+        self.forgotten_below: dict[int, int] = {}  # By thread.
+
+    def add(self, span: _Span) -> None:
+        with self.lock:
+            self.spans.append(span)
+            if len(self.spans) > REMEMBERED_SPANS:
+                oldest = self.spans.popleft()
+                self.forgotten_below[oldest.thread] = oldest.end
+
+    def setting_of(self, node: Position) -> Setting | None:
+        thread, number = node
+        with self.lock:
+            if number < self.forgotten_below.get(thread, 0):
+                raise RuntimeError(
+                    f"torchfp8.autocast has switched more than {REMEMBERED_SPANS} times since this "
+                    "checkpoint's forward, so its setting is forgotten. Call backward sooner, or "
+                    "use torch's checkpoint with use_reentrant=False."
+                )
+            for span in reversed(self.spans):
+                if span.thread == thread and span.start <= number:
+                    return span.setting if number < span.end else None
+        return None
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.regions: list[_Region] = []
-
-
-class _Log:
-    """The regions that had a checkpoint inside, of every thread."""
-
-    def __init__(self) -> None:
-        self.open: set[_Region] = set()
-        self.closed: deque[_Region] = deque()
-        self.last_forgotten: _Region | None = None
-
-    def add(self, region: _Region) -> None:
-        with _lock:
-            self.open.add(region)
-
-    def close(self, region: _Region) -> None:
-        with _lock:
-            self.open.remove(region)
-            self.closed.append(region)
-            if len(self.closed) > REMEMBERED_REGIONS:
-                self.last_forgotten = self.closed.popleft()
-
-    def around(self, node: Position) -> list[_Region]:
-        """The regions in which `node` was made, innermost first."""
-        thread, number = node
-        with _lock:
-            lost = self.last_forgotten
-            if lost is not None and lost.thread == thread and number < lost.end:
-                raise RuntimeError(
-                    f"more than {REMEMBERED_REGIONS} torchfp8.autocast regions with checkpoints "
-                    "have run since this checkpoint's forward, so its setting is forgotten. Call "
-                    "backward sooner, or use fewer and larger regions."
-                )
-            closed = (region for region in reversed(self.closed) if region.thread == thread)
-            recent = itertools.takewhile(lambda region: region.end > number, closed)
-            regions = [
-                region
-                for region in itertools.chain(self.open, recent)
-                if region.thread == thread and region.start <= number
-            ]
-        return sorted(regions, key=lambda region: region.serial, reverse=True)
+        self.recorded_below = 0  # A sequence number.
+        self.span: _Span | None = None  # The latest, while it may grow.
 
 
 _thread = _Thread()
-_lock = threading.Lock()
-_log = _Log()
-# By backward pass and thread. A pass owns its entries, so they go when it ends or fails.
-_recomputations: weakref.WeakValueDictionary[tuple[int, int], _Recomputation]
-_recomputations = weakref.WeakValueDictionary()
-_serials = itertools.count()
+_spans = _Spans()
+# For torch's non-reentrant checkpoints: the setting under which each began, and for each of their
+# recomputations, the node that asked for it.
+_began_under: weakref.WeakKeyDictionary[object, Setting | None] = weakref.WeakKeyDictionary()
+_asked_by: weakref.WeakKeyDictionary[object, Position | None] = weakref.WeakKeyDictionary()
 ever_used = False
 
 
@@ -118,75 +101,84 @@ ever_used = False
 def open_region(setting: Setting) -> None:
     global ever_used
     ever_used = True
-    running = _C.running_node_position()
-    if running is not None:
-        _recomputation_for(running)  # A nested backward will look for it.
-    thread, start = _C.next_node_position()
-    _thread.regions.append(_Region(setting, next(_serials), thread, start, running, _saving_hook()))
+    setting_now()
+    checkpoints = running_checkpoints()
+    _thread.regions.append(_Region(setting, _pass_of(checkpoints), checkpoints.foreign_hook))
 
 
 @torch._disable_dynamo
 def close_region() -> None:
-    region = _thread.regions.pop()
-    region.end, region.saving_hook = _C.next_node_position()[1], None
-    if region.checkpointed_layers:
-        _log.close(region)
+    try:
+        setting_now()
+    finally:
+        _thread.regions.pop()
 
 
-def setting_for(layer: int) -> Setting | None:
-    """The setting for the layer with this id, which is about to run."""
-    running = _C.running_node_position()
-    regions = _thread.regions
+def setting_now() -> Setting | None:
+    """The setting in effect, which this also records for the checkpoints that have just begun."""
+    checkpoints = running_checkpoints()
+    node, recomputation = this_pass = _pass_of(checkpoints)
     # A region around the call of backward has no say in a recomputation.
-    if regions and (region := regions[-1]).opened_under == running:
-        # A reentrant checkpoint runs inside a Function's forward; the other kind installs a hook.
-        if not torch._C._is_fwd_grad_enabled() or _saving_hook() is not region.saving_hook:
-            if not region.checkpointed_layers:
-                _log.add(region)
-            region.checkpointed_layers.add(layer)
-        return region.setting
-    if running is None:
-        return None
-    remembered = _recomputation_for(running).regions
-    return next((region.setting for region in remembered if region.covers(layer)), None)
+    regions = [region for region in _thread.regions if region.opened_in == this_pass]
+    if recomputation is not None:
+        inherited = _began_under.get(checkpoints.recomputed)
+    else:
+        inherited = None if node is None else _spans.setting_of(node)
+    setting = regions[-1].setting if regions else inherited
+
+    for checkpoint in checkpoints.entered:
+        _began_under.setdefault(checkpoint, setting)
+    if _is_inside_a_function():
+        _record_new_nodes(setting, setting)
+    else:
+        _record_new_nodes(setting, _foreign_setting(checkpoints.foreign_hook, regions, inherited))
+    return setting
 
 
-def _saving_hook() -> object:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return None if hooks is None else hooks[0]
+def _pass_of(checkpoints: Checkpoints) -> Pass:
+    node, recomputation = _C.running_node_position(), checkpoints.recomputation
+    # Under another node, the recomputed function has called a backward of its own.
+    if recomputation is not None and _asked_by.setdefault(recomputation, node) != node:
+        return node, None
+    return node, recomputation
 
 
-def _keep_until_backward_ends(value: object) -> None:
-    def release() -> None:
-        nonlocal value
-        value = None
-
-    torch.autograd.Variable._execution_engine.queue_callback(release)
+def _is_inside_a_function() -> bool:
+    """Whether this is the forward of an `autograd.Function`, as a reentrant checkpoint's is."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def _recomputation_for(node: Position) -> _Recomputation:
-    task, thread = torch._C._current_graph_task_id(), _C.next_node_position()[0]
-    with _lock:
-        current = _recomputations.get((task, thread))
-        if current is None:
-            current = _recomputations[task, thread] = _Recomputation()
-            _keep_until_backward_ends(current)
-        if current.node == node:
-            return current
-        # A reentrant checkpoint runs a backward of its own, over nodes that it has just made.
-        makers = [key for key in _recomputations if key[0] < task and key[1] == node[0]]
-        outer = _recomputations.get(max(makers)) if makers else None
-    regions = _log.around(node)
-    if outer is not None:
-        regions = [region for region in regions if region.opened_under == outer.node]
-        regions += outer.regions
-    current.node, current.regions = node, regions
-    return current
+def _foreign_setting(
+    hook: object, regions: list[_Region], inherited: Setting | None
+) -> Setting | None:
+    """The setting under which another library's non-reentrant checkpoint may have begun.
+
+    Any node inside one may ask for its recomputation, so a region that was opened inside it must
+    not count. Such a region was opened under the same hook.
+    """
+    if regions and hook is not None and hook is not regions[-1].foreign_hook:
+        regions[-1].has_foreign_checkpoint = True
+    around = (region.setting for region in reversed(regions) if region.has_foreign_checkpoint)
+    return next(around, None if hook is None else inherited)
 
 
-def __getattr__(name: str) -> Any:
+def _record_new_nodes(in_effect: Setting | None, to_recompute_with: Setting | None) -> None:
+    thread, end = _C.next_node_position()
+    start, span = _thread.recorded_below, _thread.span
+    _thread.recorded_below = end
+    if to_recompute_with is None:
+        if span is not None and span.setting is not in_effect:
+            _thread.span = None
+    elif span is not None and span.setting is to_recompute_with:
+        span.end = end
+    elif start < end:
+        _thread.span = _Span(to_recompute_with, thread, start, end)
+        _spans.add(_thread.span)
+
+
+def __getattr__(name: str) -> Setting | None:
     # Dynamo does not trace into a module's __getattr__. It guards on the result, so this runs
     # before every call of a compiled function, a checkpoint's second call included.
     if name == "guarded_setting":
-        return setting_for(EVERY_LAYER) if ever_used else None
+        return setting_now() if ever_used else None
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,55 @@
+"""Sees which of torch's non-reentrant checkpoints are running on this thread.
+
+Each pushes saved-tensor hooks, one pair for its forward and another for each recomputation. Both
+close over one object, which lives as long as the checkpoint can recompute and so stands for it.
+"""
+
+from dataclasses import dataclass, field
+from types import FunctionType
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+
+
+@dataclass
+class Checkpoints:
+    #: The checkpoint of the innermost recomputation, and a hook that is unique to that run of it.
+    recomputed: object = None
+    recomputation: object = None
+    #: Those that have begun since, and are in their forward.
+    entered: list[object] = field(default_factory=list)
+    #: The innermost hook since then that is not torch's: it may be another library's checkpoint.
+    foreign_hook: object = None
+
+
+def running_checkpoints() -> Checkpoints:
+    found = Checkpoints()
+    _look_down_the_stack(found)
+    return found
+
+
+def _look_down_the_stack(found: Checkpoints) -> None:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks is None:
+        return
+    pack = hooks[0]
+    if isinstance(pack, FunctionType) and pack.__module__ == "torch.utils.checkpoint":
+        cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+        if "target_frame_ref" in cells:
+            found.recomputed, found.recomputation = cells["target_frame_ref"].cell_contents(), pack
+            return
+        if "frame" not in cells:
+            raise RuntimeError(
+                f"torchfp8.autocast cannot follow the checkpoints of torch {torch.__version__}. "
+                "Use use_reentrant=True, or upgrade torchfp8."
+            )
+        found.entered.append(cells["frame"].cell_contents)
+    elif found.foreign_hook is None:
+        found.foreign_hook = pack
+    # torch shows only the top of the stack, so that is lifted for a moment.
+    top = saved_tensors_hooks(*hooks)
+    top.__exit__()
+    try:
+        _look_down_the_stack(found)
+    finally:
+        top.__enter__()
