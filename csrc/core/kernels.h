@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/history.h"
+#include "core/loss_job.h"
 #include "core/producer_job.h"
 #include "core/quantize_job.h"
 #include "core/transpose_job.h"
@@ -30,6 +31,8 @@ class Kernels {
 
   virtual void advance_history(const AdvanceJob& job) const = 0;
   virtual void record_amax(const RecordJob& job) const = 0;
+
+  virtual void cross_entropy(const CrossEntropyJob& job) const = 0;
 
   virtual void norm(const NormJob& job) const = 0;
   virtual int64_t norm_shares(const Matrix& x) const = 0;

@@ -5,13 +5,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/traversal.h"
-
-// The compiler vectorises these loops, once for each instruction set.
-#ifdef __x86_64__
-#define TORCHFP8_VECTORIZED __attribute__((target_clones("avx2", "default")))
-#else
-#define TORCHFP8_VECTORIZED
-#endif
+#include "cpu/vector_math.h"
 
 namespace torchfp8::cpu {
 namespace {
@@ -148,21 +142,9 @@ TORCHFP8_VECTORIZED void norm_gradient(const float* x, const float* grad, const 
   }
 }
 
-// To fp32's precision. std::exp would keep the loop scalar, and so would a branch.
 TORCHFP8_VECTORIZED void sigmoids(const float* x, int64_t width, float* result) {
-  constexpr float kRounder = 0x1.8p23F;  // Adding it rounds to an integer, kept in the low bits.
-  constexpr float kLargestPower = 88.7F;
   for (int64_t i = 0; i < width; ++i) {
-    // exp(-|x|) = 2^whole * exp(rest). The power of two is 0 where it would be subnormal.
-    const float power = -from_bits(smaller(magnitude(x[i]), to_bits(kLargestPower)));
-    const float rounded = (power * 1.44269504F) + kRounder;
-    const float whole = rounded - kRounder;
-    const float rest = (power - (whole * 0.693359375F)) + (whole * 2.12194440e-4F);
-    const float tail =
-        (1.0F / 24) + (rest * ((1.0F / 120) + (rest * ((1.0F / 720) + (rest * (1.0F / 5040))))));
-    const float series = 1 + (rest * (1 + (rest * (0.5F + (rest * ((1.0F / 6) + (rest * tail)))))));
-    const uint32_t exponent = larger(to_bits(rounded) + 127, to_bits(kRounder)) - to_bits(kRounder);
-    const float decay = series * from_bits(exponent << 23U);
+    const float decay = decay_of(x[i]);
     const uint32_t negative = 0U - (to_bits(x[i]) >> 31U);
     result[i] = from_bits((to_bits(decay) & negative) | (to_bits(1.0F) & ~negative)) / (1 + decay);
   }

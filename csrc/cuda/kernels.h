@@ -21,6 +21,7 @@ class CudaKernels final : public Kernels {
   bool dequantizes_to(Dtype /*dtype*/) const override { return true; }
   void advance_history(const AdvanceJob& job) const override;
   void record_amax(const RecordJob& job) const override;
+  void cross_entropy(const CrossEntropyJob& job) const override;
   void norm(const NormJob& job) const override;
   int64_t norm_shares(const Matrix& x) const override;
   void norm_backward(const NormBackwardJob& job) const override;
