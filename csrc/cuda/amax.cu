@@ -35,6 +35,19 @@ __device__ __forceinline__ uint32_t amax_of_flat(const Matrix& x, int64_t octet,
   return amax;
 }
 
+// `row` exists.
+template <Dtype kDtype>
+__device__ __forceinline__ Octet<kDtype> load_strided(const Matrix& x, bool vectorizable,
+                                                      int64_t row, int64_t column) {
+  if constexpr (kDtype != Dtype::kFloat32) {
+    if (!vectorizable && x.column_stride == 1 && has_room_to_shift(x, column)) {
+      return Octet<kDtype>::load_shifted(x.data, (row * x.row_stride) + column,
+                                         shift_of_row(x, row));
+    }
+  }
+  return load_octet<kDtype>(x, vectorizable, row, column);
+}
+
 template <Dtype kDtype>
 __device__ __forceinline__ uint32_t amax_of_strided(const Matrix& x, bool vectorizable,
                                                     int64_t octet, int64_t stride) {
@@ -45,7 +58,7 @@ __device__ __forceinline__ uint32_t amax_of_strided(const Matrix& x, bool vector
   int64_t column = octet % per_row;
   uint32_t amax = 0;
   for (int64_t row = octet / per_row; row < x.rows; row += row_step) {
-    amax = larger(amax, load_octet<kDtype>(x, vectorizable, row, column * kOctet).amax());
+    amax = larger(amax, load_strided<kDtype>(x, vectorizable, row, column * kOctet).amax());
     column += column_step;
     if (column >= per_row) {
       column -= per_row;

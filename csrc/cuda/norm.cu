@@ -1,6 +1,7 @@
-// LayerNorm and RMSNorm. A team of whole warps holds one row in registers, eight columns to a
-// thread, and walks down the rows. Narrow rows put several teams in a block. Later rows are
-// prefetched, since no load is in flight while a team waits for its sums.
+// LayerNorm and RMSNorm. A team of whole warps holds one row in registers, and walks down the rows.
+// In forward a thread has four strips of eight columns, which share the cost of the team's sums. In
+// backward it has one, beside that strip's weight gradient. Narrow rows put several teams in a
+// block. Later rows are prefetched, since no load is in flight while a team waits for its sums.
 // Traffic per element: forward reads one value and writes one; backward reads two and writes one.
 #include "cuda/kernels.h"
 #include "cuda/producer.cuh"
@@ -8,8 +9,10 @@
 namespace torchfp8::cuda {
 namespace {
 
+constexpr int kStrips = 4;
+constexpr int kForwardThreads = kWidestNorm / kOctet / kStrips;
 constexpr int kMostThreads = kWidestNorm / kOctet;
-constexpr int kUsualThreads = 512;
+constexpr int kUsualBackwardThreads = 512;
 // Every team writes a row of parameter gradients, so backward uses just enough to fill a GPU.
 constexpr int kBackwardBlocks = 256;
 
@@ -17,9 +20,9 @@ struct Teams {
   int size;  // In threads.
   int per_block;
 
-  explicit Teams(const Matrix& x)
-      : size(round_up(ceil_div(static_cast<int>(x.columns), kOctet), kWarp)),
-        per_block(larger(1, kUsualThreads / size)) {}
+  Teams(const Matrix& x, int strips, int usual_threads)
+      : size(round_up(ceil_div(static_cast<int>(x.columns), kOctet * strips), kWarp)),
+        per_block(larger(1, usual_threads / size)) {}
 
   int threads() const { return size * per_block; }
   int64_t blocks(const Matrix& x, int at_most) const {
@@ -99,73 +102,171 @@ __device__ __forceinline__ void round_to(float (&values)[kOctet]) {
   }
 }
 
-// The variance is taken about the mean, in a second sum: E[x^2] - E[x]^2 would cancel.
-template <Dtype kDtype, class StripType>
-__device__ __forceinline__ RowStatistics statistics_of(const Octet<kDtype>& x, const NormJob& job,
-                                                       const StripType& strip, Member& member,
-                                                       NormShared& shared) {
-  const auto width = static_cast<float>(static_cast<int>(strip.width));
+// Eight of a parameter's values, which are aligned to 16 bytes. Forward has no registers to keep
+// them in, so it reads them for each row, from the L1 cache: that is no bulk traffic.
+__device__ __forceinline__ void reload_parameter(const Parameter& parameter, unsigned column,
+                                                 float (&values)[kOctet]) {
+  const auto read = [&]<Dtype kDtype>() {
+    struct alignas(16) Aligned : Octet<kDtype> {};
+    const Aligned octet = static_cast<const Aligned*>(parameter.data)[column / kOctet];
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      values[i] = octet[i];
+    }
+  };
+  if (parameter.dtype == Dtype::kBFloat16) {
+    read.template operator()<Dtype::kBFloat16>();
+  } else if (parameter.dtype == Dtype::kFloat32) {
+    read.template operator()<Dtype::kFloat32>();
+  } else {
+    read.template operator()<Dtype::kFloat16>();
+  }
+}
+
+// A thread's strips, a team's width apart, so that each access of a warp is contiguous.
+struct Columns {
+  unsigned first;
+  unsigned step;
+  unsigned width;
+
+  __device__ __forceinline__ unsigned operator[](int strip) const { return first + (strip * step); }
+  __device__ __forceinline__ bool has(int strip) const { return (*this)[strip] < width; }
+
+  // Calls `work(strip)` for each that exists.
+  template <class Work>
+  __device__ __forceinline__ void for_each(const Work& work) const {
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      if (has(strip)) {
+        work(strip);
+      }
+    }
+  }
+};
+
+// Takes the mean from `x`, which has zeros past the last column. The variance is taken about that
+// mean, in a second sum: E[x^2] - E[x]^2 would cancel.
+__device__ __forceinline__ RowStatistics center(float (&x)[kStrips][kOctet], const NormJob& job,
+                                                const Columns& columns, Member& member,
+                                                NormShared& shared) {
+  const auto width = static_cast<float>(columns.width);
   float mean = 0;
   if (job.centered) {
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      mean += x[i];
+    for (const auto& values : x) {
+      mean += ((values[0] + values[1]) + (values[2] + values[3])) +
+              ((values[4] + values[5]) + (values[6] + values[7]));
     }
     mean = member.sum(mean, shared) / width;
+#pragma unroll
+    for (auto& values : x) {
+#pragma unroll
+      for (float& value : values) {
+        value -= mean;
+      }
+    }
   }
   float squares = 0;
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
-    squares += strip.has(i) ? (x[i] - mean) * (x[i] - mean) : 0.0F;
+  for (int strip = 0; strip < kStrips; ++strip) {
+    float sum = 0;
+#pragma unroll
+    for (const float value : x[strip]) {
+      sum += value * value;
+    }
+    squares += columns.has(strip) ? sum : 0.0F;
   }
   return {mean, rsqrtf((member.sum(squares, shared) / width) + job.epsilon)};
 }
 
+// Turns centred values into the norm's output.
+__device__ __forceinline__ void normalize(float (&values)[kOctet], const NormJob& job,
+                                          float inverse_deviation, unsigned column) {
+#pragma unroll
+  for (float& value : values) {
+    value *= inverse_deviation;
+  }
+  if (job.normalized_dtype == Dtype::kBFloat16) {
+    round_to<Dtype::kBFloat16>(values);
+  } else if (job.normalized_dtype == Dtype::kFloat16) {
+    round_to<Dtype::kFloat16>(values);
+  }
+  float parameter[kOctet];
+  if (job.weight.data != nullptr) {
+    reload_parameter(job.weight, column, parameter);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      values[i] *= parameter[i];
+    }
+  }
+  if (job.bias.data != nullptr) {
+    reload_parameter(job.bias, column, parameter);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      values[i] += parameter[i];
+    }
+  }
+}
+
+// The grid's 512 blocks pass through an H100's 132 SMs in two nearly full waves.
 template <Dtype kDtype>
-__global__ void __launch_bounds__(kMostThreads) norm_kernel(const NormJob job, const Teams teams) {
+__global__ void __launch_bounds__(kForwardThreads, 2)
+    norm_kernel(const NormJob job, const Teams teams) {
   TORCHFP8_SHARED(NormShared, shared);
   Member member(teams);
-  const Strip<kDtype, true> strip{job.x.rows, job.x.columns, member.column()};
-  float weight[kOctet];
-  float bias[kOctet];
-  load_parameter(job.weight, strip, 1.0F, weight);
-  load_parameter(job.bias, strip, 0.0F, bias);
-
+  const Columns columns{static_cast<unsigned>(member.column()),
+                        static_cast<unsigned>(teams.size) * kOctet,
+                        static_cast<unsigned>(job.x.columns)};
+  constexpr int64_t kBytes = element_bytes(kDtype);
   const int stride = static_cast<int>(gridDim.x) * teams.per_block;
+  const int64_t stride_bytes = stride * kBytes * columns.width;
   int64_t row = (static_cast<int>(blockIdx.x) * teams.per_block) + member.team;
-  Reporter<kDtype> reporter;
-  strip.prefetch(job.x.data, row + stride);
+  int64_t start = row * kBytes * columns.width;
+  Reporter<kDtype> reporters[kStrips];
   // A team past the last row stays for the barriers.
-  for (; row - member.team < strip.rows; row += stride) {
-    const Octet<kDtype> x = strip.load(job.x.data, row);
-    strip.prefetch(job.x.data, row + stride + stride);
-    const RowStatistics statistics = statistics_of(x, job, strip, member, shared);
-    if (row >= strip.rows) {
+  for (; row - member.team < job.x.rows; row += stride, start += stride_bytes) {
+    Octet<kDtype> x[kStrips] = {};
+    if (row < job.x.rows) {
+      const char* source = static_cast<const char*>(job.x.data) + start;
+      columns.for_each([&](int strip) { x[strip] = Octet<kDtype>::load(source, columns[strip]); });
+      if (row + stride < job.x.rows) {
+        const char* next = source + stride_bytes;
+        columns.for_each([&](int strip) { prefetch_global(next + (columns[strip] * kBytes)); });
+      }
+    }
+    float values[kStrips][kOctet];
+#pragma unroll
+    for (int i = 0; i < kStrips * kOctet; ++i) {
+      values[i / kOctet][i % kOctet] = x[i / kOctet][i % kOctet];
+    }
+    const RowStatistics statistics = center(values, job, columns, member, shared);
+    if (row >= job.x.rows) {
       continue;
     }
-    float values[kOctet];
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      values[i] = statistics.normalize(x[i]);
+    char* target = static_cast<char*>(job.y) + start;
+    uint32_t of_row = 0;
+    columns.for_each([&](int strip) {
+      normalize(values[strip], job, statistics.inverse_deviation, columns[strip]);
+      const Octet<kDtype> y = Octet<kDtype>::from(values[strip]);
+      y.store(target, columns[strip]);
+      reporters[strip].of_columns.raise_to(y);
+      of_row = larger(of_row, y.amax());
+    });
+    if (job.report.lines != nullptr) {
+      report_row(job.report.lines, row, of_row);
     }
-    if (job.normalized_dtype == Dtype::kBFloat16) {
-      round_to<Dtype::kBFloat16>(values);
-    } else if (job.normalized_dtype == Dtype::kFloat16) {
-      round_to<Dtype::kFloat16>(values);
-    }
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      values[i] = strip.has(i) ? (values[i] * weight[i]) + bias[i] : 0.0F;
-    }
-    const Octet<kDtype> y = Octet<kDtype>::from(values);
-    strip.store(job.y, row, y);
-    reporter.add(job.report, row, y);
-    if (strip.column == 0) {
+    if (columns.first == 0) {
       job.statistics[row] = statistics;
     }
   }
 
-  const uint32_t of_warp = warp_max(reporter.finish(job.report, strip));
+  uint32_t amax = 0;
+#pragma unroll
+  for (int strip = 0; strip < kStrips; ++strip) {
+    const Strip<kDtype, true> place{job.x.rows, columns.width, columns[strip]};
+    amax = larger(amax, reporters[strip].finish(job.report, place));
+  }
+  const uint32_t of_warp = warp_max(amax);
   if (threadIdx.x % kWarp == 0) {
     shared.amax[threadIdx.x / kWarp] = of_warp;
   }
@@ -240,7 +341,7 @@ __global__ void __launch_bounds__(kMostThreads)
 
 void CudaKernels::norm(const NormJob& job) const {
   clear_lines(job.report, job.x, stream_);
-  const Teams teams(job.x);
+  const Teams teams(job.x, kStrips, kForwardThreads);
   with_dtype(job.x.dtype, [&]<Dtype kDtype>() {
     launch(norm_kernel<kDtype>, teams.blocks(job.x, kAmaxCandidates), teams.threads(), stream_, job,
            teams);
@@ -248,12 +349,12 @@ void CudaKernels::norm(const NormJob& job) const {
 }
 
 int64_t CudaKernels::norm_shares(const Matrix& x) const {
-  const Teams teams(x);
+  const Teams teams(x, 1, kUsualBackwardThreads);
   return teams.blocks(x, kBackwardBlocks) * teams.per_block;
 }
 
 void CudaKernels::norm_backward(const NormBackwardJob& job) const {
-  const Teams teams(job.x);
+  const Teams teams(job.x, 1, kUsualBackwardThreads);
   with_dtype(job.x.dtype, [&]<Dtype kDtype>() {
     launch(norm_backward_kernel<kDtype>, teams.blocks(job.x, kBackwardBlocks), teams.threads(),
            stream_, job, teams);

@@ -63,6 +63,33 @@ struct Octet {
     return octet;
   }
 
+  // 16-bit elements that start `shift` bytes past a 16-byte boundary, cut out of the two vectors
+  // that hold them. Those reach up to 7 elements before the octet and 8 after it.
+  static __device__ __forceinline__ Octet load_shifted(const void* base, int64_t offset,
+                                                       unsigned shift) {
+    static_assert(kBytes == 2);
+    const char* first = static_cast<const char*>(base) + (offset * kBytes);
+    const Octet low = load(first - shift, 0);
+    const Octet high = load(first - shift, kOctet);
+    uint32_t window[] = {low.words[0],  low.words[1],  low.words[2],  low.words[3],
+                         high.words[0], high.words[1], high.words[2], high.words[3]};
+    // By 8 bytes, by 4, then by 2: an index known only at run time would leave the registers.
+#pragma unroll
+    for (int i = 0; i < 6; ++i) {
+      window[i] = (shift & 8U) != 0 ? window[i + 2] : window[i];
+    }
+#pragma unroll
+    for (int i = 0; i < 5; ++i) {
+      window[i] = (shift & 4U) != 0 ? window[i + 1] : window[i];
+    }
+    Octet octet;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      octet.words[i] = __byte_perm(window[i], window[i + 1], (shift & 2U) != 0 ? 0x5432 : 0x3210);
+    }
+    return octet;
+  }
+
   // Stores the first `count` elements, one by one.
   __device__ __forceinline__ void scatter(void* base, int64_t offset, int64_t count) const {
 #pragma unroll
@@ -86,7 +113,7 @@ struct Octet {
     }
   }
 
-  // Element by element, for edges and odd strides. Zeros follow the first `count`.
+  // Element by element, for edges and scattered columns. Zeros follow the first `count`.
   static __device__ __forceinline__ Octet gather(const void* base, int64_t offset, int64_t stride,
                                                  int64_t count) {
     Octet octet{};
@@ -136,6 +163,16 @@ struct Octet {
 inline bool is_vectorizable(const Matrix& x) {
   return x.column_stride == 1 && reinterpret_cast<uintptr_t>(x.data) % sizeof(uint4) == 0 &&
          (x.rows == 1 || x.row_stride * element_bytes(x.dtype) % sizeof(uint4) == 0);
+}
+
+// The `shift` of every octet in a row of adjacent 16-bit elements. It repeats every eight rows.
+__device__ __forceinline__ unsigned shift_of_row(const Matrix& x, int64_t row) {
+  return (reinterpret_cast<uintptr_t>(x.data) + (2 * row * x.row_stride)) % sizeof(uint4);
+}
+
+// Whether load_shifted, from this column of a row of adjacent elements, stays within the row.
+__device__ __forceinline__ bool has_room_to_shift(const Matrix& x, int64_t column) {
+  return column >= kOctet && column + kOctet + kOctet <= x.columns;
 }
 
 // The octet that starts at (row, column), with zeros outside the matrix.

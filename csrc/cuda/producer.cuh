@@ -1,5 +1,5 @@
-// What the norm and SwiGLU kernels share. In both, a thread keeps to eight columns and walks down
-// the rows, and the lanes of a warp are always on one row.
+// What the norm and SwiGLU kernels share. In both, a thread keeps to strips of eight columns and
+// walks down the rows, and the lanes of a warp are always on one row.
 #pragma once
 
 #include "core/producer_job.h"
@@ -65,6 +65,14 @@ __device__ __forceinline__ void transpose_in_groups(uint32_t (&values)[kOctet]) 
   }
 }
 
+// The whole warp calls this for a row that exists, each lane with the amax of its part.
+__device__ __forceinline__ void report_row(float* lines, int64_t row, uint32_t amax) {
+  amax = warp_max(amax);
+  if (threadIdx.x % kWarp == 0) {
+    atomicMax(reinterpret_cast<uint32_t*>(lines) + row, amax);
+  }
+}
+
 // Collects a strip's amaxes as its rows are written.
 template <Dtype kDtype>
 struct Reporter {
@@ -75,10 +83,7 @@ struct Reporter {
                                       const Octet<kDtype>& values) {
     of_columns.raise_to(values);
     if (report.lines != nullptr) {
-      const uint32_t amax = warp_max(values.amax());
-      if (threadIdx.x % kWarp == 0) {
-        atomicMax(reinterpret_cast<uint32_t*>(report.lines) + row, amax);
-      }
+      report_row(report.lines, row, values.amax());
     }
   }
 

@@ -11,12 +11,11 @@
 //
 // Traffic per element: the input once, and one byte for each orientation.
 #include "cuda/kernels.h"
-#include "cuda/primitives.cuh"
+#include "cuda/line_table.cuh"
 
 namespace torchfp8::cuda {
 namespace {
 
-constexpr int kPatches = kBlock / kOctet;  // Along each side of a block.
 constexpr int kQuantizeThreads = kPatches * kPatches;
 constexpr int kVectorsPerLine = kBlock / sizeof(uint4);
 
@@ -27,17 +26,13 @@ constexpr int kBlocksPerSm = 3;
 [[maybe_unused]] constexpr int kBlocksPerSm = 2;  // The harness has no launch bounds.
 #endif
 
-// One word for each patch of each line. The 4 spare words spread a warp's patches over the banks.
-struct alignas(16) LineTable {
-  uint32_t words[kPatches][kBlock + 4];
-};
-
 struct QuantizeShared {
   LineTable lines[2];  // rows, columns
   union {
-    float sums[kPatches][kBlock];  // Read in step 2, before step 3 overwrites it.
+    LineTable sums;  // Read in step 2, before step 3 overwrites it.
     alignas(16) uint32_t staged[kBlock][kBlock / 4];
   };
+  uint32_t mx_scales[2][kSwizzleGroup / sizeof(uint32_t)];  // As they will lie in memory.
   BlockMax<kQuantizeThreads> measured;
   BlockMax<kQuantizeThreads> supplied[2];
 };
@@ -57,22 +52,34 @@ struct Place {
   __device__ __forceinline__ int64_t first_column() const { return int64_t{block_across} * kBlock; }
 };
 
-template <Dtype kDtype>
+// `kShifted` is for rows of adjacent 16-bit elements that start off the 16-byte boundaries.
+template <Dtype kDtype, bool kShifted>
 __device__ __forceinline__ Patch<kDtype> load_patch(const Matrix& x, bool vectorizable,
                                                     const Place& at) {
   const int64_t row = at.first_row() + (int64_t{at.down} * kOctet);
   const int64_t column = at.first_column() + (int64_t{at.across} * kOctet);
+  const bool has_vectors =
+      kShifted ? has_room_to_shift(x, column) : vectorizable && column + kOctet <= x.columns;
   Patch<kDtype> patch;
-  if (vectorizable && row + kOctet <= x.rows && column + kOctet <= x.columns) {
+  if (has_vectors && row + kOctet <= x.rows) {
     // No branch between the loads, so that all are in flight at once.
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
-      patch.rows[i] = Octet<kDtype>::load(x.data, ((row + i) * x.row_stride) + column);
+      const int64_t offset = ((row + i) * x.row_stride) + column;
+      if constexpr (kShifted) {  // `row` is a multiple of 8, so the whole grid has the same shifts.
+        patch.rows[i] = Octet<kDtype>::load_shifted(x.data, offset, shift_of_row(x, i));
+      } else {
+        patch.rows[i] = Octet<kDtype>::load(x.data, offset);
+      }
     }
   } else {
+    Matrix edge = x;
+    if constexpr (kShifted) {
+      edge.column_stride = 1;  // As a constant, it spares each element's address two registers.
+    }
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
-      patch.rows[i] = load_octet<kDtype>(x, vectorizable, row + i, column);
+      patch.rows[i] = load_octet<kDtype>(edge, !kShifted && vectorizable, row + i, column);
     }
   }
   return patch;
@@ -83,23 +90,26 @@ __device__ __forceinline__ void post_maxima(const Patch<kDtype>& patch, const Pl
                                             QuantizeShared& shared) {
   Octet<kDtype> of_column{};
   uint32_t of_patch = 0;
+  uint32_t maxima[kOctet];
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) {
-    const uint32_t of_row = patch.rows[i].amax();
-    shared.lines[0].words[at.across][(at.down * kOctet) + i] = of_row;
-    of_patch = larger(of_patch, of_row);
+    maxima[i] = patch.rows[i].amax();
+    of_patch = larger(of_patch, maxima[i]);
     of_column.raise_to(patch.rows[i]);
   }
+  shared.lines[0].put(at.across, at.down, maxima);
 #pragma unroll
   for (int j = 0; j < kOctet; ++j) {
-    shared.lines[1].words[at.down][(at.across * kOctet) + j] = magnitude(of_column[j]);
+    maxima[j] = magnitude(of_column[j]);
   }
+  shared.lines[1].put(at.down, at.across, maxima);
   shared.measured.put(of_patch);
 }
 
 template <Dtype kDtype>
 __device__ __forceinline__ void post_sums(const Patch<kDtype>& patch, const Place& at,
                                           QuantizeShared& shared) {
+  uint32_t sums[kOctet];
 #pragma unroll
   for (int j = 0; j < kOctet; ++j) {
     float sum = 0;
@@ -107,8 +117,9 @@ __device__ __forceinline__ void post_sums(const Patch<kDtype>& patch, const Plac
     for (int i = 0; i < kOctet; ++i) {
       sum += patch.rows[i][j];
     }
-    shared.sums[at.down][(at.across * kOctet) + j] = sum;
+    sums[j] = to_bits(sum);
   }
+  shared.sums.put(at.down, at.across, sums);
 }
 
 // The calling thread's row or column, within its block.
@@ -128,7 +139,11 @@ __device__ __forceinline__ void settle_runs(const Orientation& given, const Line
   constexpr int kPatchesPerRun = (kTile.spans_axis() ? kBlock : kTileColumns) / kOctet;
   Orientation side = given;
   side.scaling.tile = kTile;
-  auto& words = shared.lines[line.side].words;
+  if (side.scaling.is_mx()) {
+    side.scale = nullptr;  // write_mx_scales stores them, a block's at once.
+  }
+  uint32_t exponents = 0;
+  LineTable& table = shared.lines[line.side];
 #if __CUDA_ARCH__ >= 1000  // Each form spills registers on the other's GPUs.
 #pragma unroll 1
 #else
@@ -143,7 +158,7 @@ __device__ __forceinline__ void settle_runs(const Orientation& given, const Line
     } else if (side.measures()) {
 #pragma unroll
       for (int i = 0; i < kPatchesPerRun; ++i) {
-        amax = larger(amax, words[first + i][line.local]);
+        amax = larger(amax, table.at(first + i, line.local));
       }
     }
     if (kTile.is_row() && side.measures()) {
@@ -157,8 +172,14 @@ __device__ __forceinline__ void settle_runs(const Orientation& given, const Line
         settle_run(side, line.extent, line.index, line.depth + (int64_t{first} * kOctet), amax));
 #pragma unroll
     for (int i = 0; i < kPatchesPerRun; ++i) {
-      words[first + i][line.local] = multiplier;
+      table.at(first + i, line.local) = multiplier;
     }
+    // An MX scale is its multiplier's reciprocal. NaN's exponent, 255, wraps around to itself.
+    exponents = (exponents >> 8U) | ((254U - encode_e8m0(from_bits(multiplier))) << 24U);
+  }
+  if (side.scaling.is_mx()) {
+    const int64_t byte = scale_index(side.scaling, {kBlock, kBlock}, line.local, 0);
+    shared.mx_scales[line.side][byte / sizeof(uint32_t)] = exponents;
   }
 }
 
@@ -192,6 +213,23 @@ __device__ __forceinline__ void settle_line(const QuantizeJob& job, const Place&
   }
 }
 
+// A block's MX scales are 512 adjacent bytes for each orientation, and a thread stores four.
+__device__ __forceinline__ void write_mx_scales(const QuantizeJob& job, const Place& at,
+                                                unsigned blocks_across,
+                                                const QuantizeShared& shared) {
+  const bool is_column = threadIdx.x >= kBlock;
+  const Orientation& side = is_column ? job.columns : job.rows;
+  if (side.scaling.is_mx() && side.wanted() && side.scale != nullptr &&
+      side.multiplier == nullptr) {
+    const int64_t group = is_column
+                              ? (at.block_across * ceil_div(job.x.rows, kBlock)) + at.block_down
+                              : (int64_t{at.block_down} * blocks_across) + at.block_across;
+    const unsigned word = threadIdx.x % kBlock;
+    static_cast<uint32_t*>(side.scale)[(group * kBlock) + word] =
+        shared.mx_scales[is_column ? 1 : 0][word];
+  }
+}
+
 template <Format kFormat, Dtype kDtype>
 __device__ __forceinline__ void write_rows(const QuantizeJob& job, const Patch<kDtype>& patch,
                                            const Place& at, const QuantizeShared& shared) {
@@ -200,17 +238,16 @@ __device__ __forceinline__ void write_rows(const QuantizeJob& job, const Patch<k
   const int64_t row = at.first_row() + (int64_t{at.down} * kOctet) + (odd ? 1 : 0);
   const int64_t column = at.first_column() + (int64_t{at.across / 2} * kPadding);
   const bool inside = row < padded(job.x.rows) && column < pitch;
+  const auto multipliers = shared.lines[0].get(at.across, at.down);
 #pragma unroll
   for (int i = 0; i < kOctet; i += 2) {
     uint2 codes[2];
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
-      const float multiplier =
-          from_bits(shared.lines[0].words[at.across][(at.down * kOctet) + i + k]);
       float values[kOctet];
 #pragma unroll
       for (int j = 0; j < kOctet; ++j) {
-        values[j] = scaled(patch.rows[i + k][j], multiplier);
+        values[j] = scaled(patch.rows[i + k][j], multipliers[i + k]);
       }
       codes[k] = encode_octet<kFormat>(values);
     }
@@ -230,14 +267,14 @@ __device__ __forceinline__ void write_rows(const QuantizeJob& job, const Patch<k
 template <Format kFormat, Dtype kDtype>
 __device__ __forceinline__ void stage_columns(const Patch<kDtype>& patch, const Place& at,
                                               QuantizeShared& shared) {
+  const auto multipliers = shared.lines[1].get(at.down, at.across);
 #pragma unroll
   for (int j = 0; j < kOctet; ++j) {
     const int line = (at.across * kOctet) + j;
-    const float multiplier = from_bits(shared.lines[1].words[at.down][line]);
     float values[kOctet];
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
-      values[i] = scaled(patch.rows[i][j], multiplier);
+      values[i] = scaled(patch.rows[i][j], multipliers[j]);
     }
     reinterpret_cast<uint2*>(shared.staged[line])[at.down ^ at.across] =
         encode_octet<kFormat>(values);
@@ -263,7 +300,7 @@ __device__ __forceinline__ void write_columns(const QuantizeJob& job, const Plac
   }
 }
 
-template <Dtype kDtype>
+template <Dtype kDtype, bool kShifted>
 __global__ void __launch_bounds__(kQuantizeThreads, kDtype == Dtype::kFloat32 ? 2 : kBlocksPerSm)
     quantize_kernel(const TORCHFP8_GRID_CONSTANT QuantizeJob job, bool vectorizable,
                     unsigned blocks_across) {
@@ -273,7 +310,7 @@ __global__ void __launch_bounds__(kQuantizeThreads, kDtype == Dtype::kFloat32 ? 
   const Place at{block / blocks_across, block % blocks_across,
                  static_cast<int>(threadIdx.x) / kPatches,
                  static_cast<int>(threadIdx.x) % kPatches};
-  const Patch<kDtype> patch = load_patch<kDtype>(job.x, vectorizable, at);
+  const Patch<kDtype> patch = load_patch<kDtype, kShifted>(job.x, vectorizable, at);
 
   if (job.rows.amax != nullptr && job.rows.scaling.tile.is_tensor()) {
     shared.supplied[0].put_all(job.rows.amax, job.rows.candidates);
@@ -297,13 +334,14 @@ __global__ void __launch_bounds__(kQuantizeThreads, kDtype == Dtype::kFloat32 ? 
   if (job.column_sums != nullptr && threadIdx.x < kBlock && summed < job.x.columns) {
     float sum = 0;
 #pragma unroll
-    for (const auto& sums : shared.sums) {
-      sum += sums[threadIdx.x];
+    for (int down = 0; down < kPatches; ++down) {
+      sum += from_bits(shared.sums.at(down, threadIdx.x));
     }
     job.column_sums[(at.block_down * job.x.columns) + summed] = sum;
   }
   __syncthreads();
 
+  write_mx_scales(job, at, blocks_across, shared);
   if (job.rows.data != nullptr) {
     if (job.rows.scaling.format == Format::kE4M3) {
       write_rows<Format::kE4M3>(job, patch, at, shared);
@@ -349,9 +387,13 @@ void clear_line_amaxes(const QuantizeJob& job, cudaStream_t stream) {
 void CudaKernels::quantize(const QuantizeJob& job) const {
   clear_line_amaxes(job, stream_);
   const int64_t across = ceil_div(job.x.columns, kBlock);
+  const bool vectorizable = is_vectorizable(job.x);
   with_dtype(job.x.dtype, [&]<Dtype kDtype>() {
-    launch(quantize_kernel<kDtype>, across * ceil_div(job.x.rows, kBlock), kQuantizeThreads,
-           stream_, job, is_vectorizable(job.x), static_cast<unsigned>(across));
+    constexpr bool kCanShift = kDtype != Dtype::kFloat32;
+    const bool shifted = !vectorizable && job.x.column_stride == 1;
+    launch(shifted ? quantize_kernel<kDtype, kCanShift> : quantize_kernel<kDtype, false>,
+           across * ceil_div(job.x.rows, kBlock), kQuantizeThreads, stream_, job, vectorizable,
+           static_cast<unsigned>(across));
   });
 }
 

@@ -147,9 +147,10 @@ void check_swiglu(const Values& gates, Dtype dtype, Report report,
 }  // namespace
 
 TEST_CASE("norms match their definition on ragged shapes", "[producers][short]") {
-  // One thread, part of a warp, several teams of three warps, one team, and the widest row.
+  // One thread, part of a warp, several teams of one warp and of three, one team, the widest row.
   size_t turn = 0;
-  for (const Extent shape : {Extent{1, 8}, {19, 72}, {7, 520}, {3, 4104}, {2, kWidestNorm}}) {
+  for (const Extent shape :
+       {Extent{1, 8}, {19, 72}, {7, 520}, {3, 2056}, {3, 4104}, {2, kWidestNorm}}) {
     for (const Dtype dtype : kDtypes) {
       for (const bool centered : {false, true}) {
         check_norm(random_norm(shape, dtype, centered), kReports[turn++ % kReports.size()], dtype);

@@ -105,6 +105,17 @@ TEST_CASE("any strides give the same bytes", "[quantize][short]") {
   }
 }
 
+TEST_CASE("rows may start at every offset from a 16-byte boundary", "[quantize][short]") {
+  // Each width ends at another distance from the last octet that is read as vectors.
+  for (const int64_t width : {23, 24, 25, 31, 273}) {
+    for (const Dtype dtype : {Dtype::kBFloat16, Dtype::kFloat16}) {
+      const Scaling scaling{.tile = {1, 32}, .rounding = Rounding::kE8M0};
+      check_quantize(random_values(16, width, dtype), dtype, Storage::kMisaligned, scaling,
+                     scaling);
+    }
+  }
+}
+
 TEST_CASE("the orientations may differ in tile, format and rounding", "[quantize]") {
   const Values x = random_values(131, 70, Dtype::kBFloat16);
   for (const Tile of_rows : kTiles) {
