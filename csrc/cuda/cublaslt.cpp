@@ -5,11 +5,11 @@
 #include <array>
 #include <map>
 #include <mutex>
-#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 namespace torchfp8::cuda {
 namespace {
@@ -100,41 +100,80 @@ int split_count(const cublasLtMatmulAlgo_t& algorithm) {
   return splits;
 }
 
-std::optional<cublasLtMatmulHeuristicResult_t> best_safe_algorithm(
-    cublasLtHandle_t handle, const Descriptors& gemm, cublasLtMatmulPreference_t preference,
-    int64_t k) {
-  std::array<cublasLtMatmulHeuristicResult_t, kHeuristicResults> results{};
-  int count = 0;
-  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
-      handle, gemm.operation.get(), gemm.a.get(), gemm.b.get(), gemm.d.get(), gemm.d.get(),
-      preference, kHeuristicResults, results.data(), &count);
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED) {
-    return std::nullopt;
-  }
-  check(status, "cublasLtMatmulAlgoGetHeuristic");
-  for (const auto& result : std::span(results).first(count)) {
-    if (result.state == CUBLAS_STATUS_SUCCESS && is_safe_split(k, split_count(result.algo))) {
-      return result;
-    }
-  }
-  return std::nullopt;
+// With each of these the library declines a problem or an algorithm before it launches anything.
+bool is_refusal(cublasStatus_t status) {
+  return status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE ||
+         status == CUBLAS_STATUS_ARCH_MISMATCH;
 }
 
-struct Prepared {
-  Prepared(const GemmPlan& plan, int device) : handle(handle_of(device)), gemm(plan.shape) {
-    gemm.point_at(plan);  // The heuristic looks at the pointers' alignment.
-    const auto preference = make_preference(plan.shape, hardware_of(device).capability);
-    algorithm = best_safe_algorithm(handle, gemm, preference.get(), plan.shape.k);
-    if (!algorithm) {
-      set<uint32_t>(preference.get(), CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-                    CUBLASLT_REDUCTION_SCHEME_NONE);
-      algorithm = best_safe_algorithm(handle, gemm, preference.get(), plan.shape.k);
+// One shape's descriptors, and its safe algorithms that the library has not yet refused.
+class Prepared {
+ public:
+  Prepared(const GemmShape& shape, int device)
+      : handle_(handle_of(device)), capability_(hardware_of(device).capability), gemm_(shape) {}
+
+  bool run(const GemmPlan& plan, cudaStream_t stream, const WorkspaceSource& workspace) {
+    gemm_.point_at(plan);  // The heuristic too looks at the pointers, for their alignment.
+    while (!algorithms_.empty() || searches_ < kSearches) {
+      if (algorithms_.empty()) {
+        search(plan.shape);
+      } else if (try_best(plan, stream, workspace)) {
+        return true;
+      } else {
+        algorithms_.erase(algorithms_.begin());
+      }
     }
+    return false;
   }
 
-  cublasLtHandle_t handle;
-  Descriptors gemm;
-  std::optional<cublasLtMatmulHeuristicResult_t> algorithm;
+ private:
+  // The second is for algorithms that do not split K, which the first one's best may crowd out.
+  static constexpr int kSearches = 2;
+
+  void search(const GemmShape& shape) {
+    const auto preference = make_preference(shape, capability_);
+    if (searches_ > 0) {
+      set<uint32_t>(preference.get(), CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                    CUBLASLT_REDUCTION_SCHEME_NONE);
+    }
+    std::array<cublasLtMatmulHeuristicResult_t, kHeuristicResults> results{};
+    int count = 0;
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        handle_, gemm_.operation.get(), gemm_.a.get(), gemm_.b.get(), gemm_.d.get(), gemm_.d.get(),
+        preference.get(), kHeuristicResults, results.data(), &count);
+    if (!is_refusal(status)) {
+      check(status, "cublasLtMatmulAlgoGetHeuristic");
+      for (const auto& result : std::span(results).first(count)) {
+        if (result.state == CUBLAS_STATUS_SUCCESS &&
+            is_safe_split(shape.k, split_count(result.algo))) {
+          algorithms_.push_back(result);
+        }
+      }
+    }
+    ++searches_;
+  }
+
+  bool try_best(const GemmPlan& plan, cudaStream_t stream, const WorkspaceSource& workspace) const {
+    const cublasLtMatmulHeuristicResult_t& best = algorithms_.front();
+    const size_t bytes = best.workspaceSize;
+    const float alpha = 1;
+    const float beta = 0;
+    const cublasStatus_t status =
+        cublasLtMatmul(handle_, gemm_.operation.get(), &alpha, plan.a, gemm_.a.get(), plan.b,
+                       gemm_.b.get(), &beta, plan.d, gemm_.d.get(), plan.d, gemm_.d.get(),
+                       &best.algo, bytes > 0 ? workspace(bytes) : nullptr, bytes, stream);
+    if (is_refusal(status)) {
+      return false;
+    }
+    check(status, "cublasLtMatmul");
+    return true;
+  }
+
+  cublasLtHandle_t handle_;
+  int capability_;
+  Descriptors gemm_;
+  std::vector<cublasLtMatmulHeuristicResult_t> algorithms_;  // The best comes first.
+  int searches_ = 0;
 };
 
 struct Key {
@@ -157,7 +196,7 @@ Prepared& prepared(const GemmPlan& plan, int device) {
   if (cache.size() >= kMostCachedShapes && !cache.contains(key)) {
     cache.clear();
   }
-  return cache.try_emplace(key, plan, device).first->second;
+  return cache.try_emplace(key, plan.shape, device).first->second;
 }
 
 }  // namespace
@@ -223,24 +262,7 @@ Hardware hardware_of(int device) {
 
 bool run_gemm(const GemmPlan& plan, int device, cudaStream_t stream,
               const WorkspaceSource& workspace) {
-  auto& [handle, gemm, algorithm] = prepared(plan, device);
-  if (!algorithm) {
-    return false;
-  }
-  gemm.point_at(plan);
-  const size_t bytes = algorithm->workspaceSize;
-  const float alpha = 1;
-  const float beta = 0;
-  const cublasStatus_t status =
-      cublasLtMatmul(handle, gemm.operation.get(), &alpha, plan.a, gemm.a.get(), plan.b,
-                     gemm.b.get(), &beta, plan.d, gemm.d.get(), plan.d, gemm.d.get(),
-                     &algorithm->algo, bytes > 0 ? workspace(bytes) : nullptr, bytes, stream);
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED) {
-    algorithm.reset();  // Later calls need not ask again.
-    return false;
-  }
-  check(status, "cublasLtMatmul");
-  return true;
+  return prepared(plan, device).run(plan, stream, workspace);
 }
 
 }  // namespace torchfp8::cuda

@@ -31,10 +31,12 @@ Owned<cublasLtMatmulPreference_t> make_preference(const GemmShape& shape, int ca
 
 Hardware hardware_of(int device);
 
-// Returns 256-byte aligned memory that stays valid for the work enqueued next on the stream.
+// Returns 256-byte aligned memory that stays valid for the work enqueued next on the stream. Each
+// algorithm that is tried asks anew.
 using WorkspaceSource = std::function<void*(size_t bytes)>;
 
-// `device` is current. Returns false, having done nothing, if the library has no safe algorithm.
+// `device` is current. Returns false, having done nothing, if the library refuses the problem or
+// each of its safe algorithms.
 bool run_gemm(const GemmPlan& plan, int device, cudaStream_t stream,
               const WorkspaceSource& workspace);
 

@@ -1,5 +1,6 @@
 # host_tests      the tests here on the CPU kernels, and on the CUDA ones through the harness
 # gpu_tests       the same tests on a real GPU; `make gpu-check` runs it
+# algorithm_tests the choice among cuBLASLt's algorithms, with scripted answers
 # operator_tests  the operators' CUDA paths, on CPU tensors
 option(TORCHFP8_TEST_HARNESS "Run the CUDA kernels on the host, which needs Boost.Context" ON)
 if(TORCHFP8_TEST_HARNESS AND TORCHFP8_WITH_CUDA)
@@ -56,6 +57,11 @@ if(TORCHFP8_WITH_CUDA)
   set_target_properties(gpu_tests PROPERTIES CUDA_RUNTIME_LIBRARY None)
   target_link_libraries(gpu_tests PRIVATE test_cases test_support torchfp8_cuda)
   add_catch_test(descriptors gpu_tests "[descriptors]")  # These need no GPU.
+
+  add_executable(algorithm_tests cublaslt/test_algorithms.cpp)
+  set_target_properties(algorithm_tests PROPERTIES CUDA_RUNTIME_LIBRARY None)
+  target_link_libraries(algorithm_tests PRIVATE torchfp8_cuda Catch2::Catch2WithMain)
+  add_catch_test(algorithms algorithm_tests)
 endif()
 
 if(with_harness)
@@ -85,9 +91,10 @@ if(with_harness)
   expect_report(divergent_barrier "harness: divergent barrier")
   expect_report(empty_grid "harness: invalid launch")
 
-  # The library's own object files, but for the two that reach the CUDA runtime.
+  # The library's own object files, but for the two that reach the CUDA runtime. One of those
+  # is compiled here without it.
   file(GLOB operator_test_sources CONFIGURE_DEPENDS operators/*.cpp)
-  add_executable(operator_tests ${operator_test_sources})
+  add_executable(operator_tests ${operator_test_sources} "${csrc}/ops/support/queries.cpp")
   add_dependencies(operator_tests torchfp8)
   target_compile_options(operator_tests PRIVATE -O0)
   target_link_libraries(operator_tests PRIVATE

@@ -27,6 +27,14 @@ struct Operand {
   Quantized view;
 };
 
+// A refusal or an error fails the test, which goes on: one run names every shape that fails.
+bool accepts(const GemmLibrary& library, const cuda::GemmPlan& plan) {
+  bool accepted = false;
+  CHECK_NOTHROW(accepted = library.run(plan));
+  CHECK(accepted);
+  return accepted;
+}
+
 void check_product(const GemmLibrary& library, const Operand& a, const Operand& b, Dtype dtype,
                    bool fast_accum) {
   const int64_t m = a.fp8.rows;
@@ -36,8 +44,10 @@ void check_product(const GemmLibrary& library, const Operand& a, const Operand& 
   const Floats bias = has_bias ? random_values(1, n, dtype).elements : Floats();
   const Buffer<uint8_t> stored_bias(library.backend, reference::pack(bias, dtype));
   const Buffer<uint8_t> out(library.backend, m * n * element_bytes(dtype));
-  REQUIRE(library.run(
-      cuda::plan_gemm(a.view, b.view, stored_bias.data(), out.data(), dtype, fast_accum)));
+  if (!accepts(library, cuda::plan_gemm(a.view, b.view, stored_bias.data(), out.data(), dtype,
+                                        fast_accum))) {
+    return;
+  }
   const ExactProduct exact =
       exact_product(a.fp8.dequantized(), b.fp8.dequantized(), m, n, bias, library.tolerance, dtype);
   CHECK(difference(reference::unpack(out.read(), dtype), exact.values, exact.bounds) == "");
@@ -91,9 +101,10 @@ TEST_CASE("a deep product, which the library may split, counts each term once", 
       const Buffer<uint8_t> scale(library.backend, ones.scale);
       const Quantized operand{data.data(), scale.data(), scaling, {16, depth}};
       const Buffer<float> out(library.backend, 256);
-      REQUIRE(library.run(
-          cuda::plan_gemm(operand, operand, nullptr, out.data(), Dtype::kFloat32, false)));
-      CHECK(difference(out.read(), Floats(256, static_cast<float>(depth))) == "");
+      if (accepts(library,
+                  cuda::plan_gemm(operand, operand, nullptr, out.data(), Dtype::kFloat32, false))) {
+        CHECK(difference(out.read(), Floats(256, static_cast<float>(depth))) == "");
+      }
     }
   }
 }

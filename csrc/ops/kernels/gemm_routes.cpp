@@ -1,6 +1,7 @@
 #include "ops/kernels/gemm_routes.h"
 
 #include <ATen/ops/addcmul.h>
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
@@ -10,12 +11,14 @@
 #include <set>
 #include <string>
 
+#include "ops/kernels/mode_check.h"
 #include "ops/kernels/operators.h"
 
 namespace torchfp8::ops {
 namespace {
 
 using cuda::Route;
+using cuda::Verdict;
 
 Tensor first_rows(const Tensor& matrix, int64_t count) {
   return matrix.size(0) == count ? matrix : matrix.narrow(0, 0, count);
@@ -38,6 +41,11 @@ Tensor empty_padded_output(const Product& product, at::ScalarType dtype) {
                    product.a.data.options().dtype(dtype));
 }
 
+Tensor padded_bias(const Product& product, int64_t width) {
+  const int64_t padding = width - product.n;
+  return packed(padding == 0 ? product.bias : at::constant_pad_nd(product.bias, {0, padding}));
+}
+
 // cuBLASLt pairs row scales only with row scales.
 Fp8 matched_to(const Fp8& operand, const Fp8& partner) {
   if (!operand.scaling.tile.is_tensor() || partner.scaling.tile.is_tensor()) {
@@ -55,11 +63,7 @@ OptionalTensor multiply_natively(GemmLibrary library, const Product& product) {
   const Tensor out = empty_padded_output(product, product.out_dtype);
   // Beside an fp32 output the library takes only a bf16 bias, which would round it.
   const bool fused_bias = product.bias.defined() && product.out_dtype != at::kFloat;
-  Tensor bias;
-  if (fused_bias) {
-    const int64_t padding = out.size(1) - product.n;
-    bias = packed(padding == 0 ? product.bias : at::constant_pad_nd(product.bias, {0, padding}));
-  }
+  const Tensor bias = fused_bias ? padded_bias(product, out.size(1)) : Tensor();
   if (!library(cuda::plan_gemm(a.view(), b.view(), readable<void>(bias), writable<void>(out),
                                checked_dtype(product.out_dtype, "out_dtype"),
                                product.fast_accum))) {
@@ -67,12 +71,6 @@ OptionalTensor multiply_natively(GemmLibrary library, const Product& product) {
   }
   const Tensor result = without_padding(out, product);
   return fused_bias ? result.contiguous() : finish(result, product);
-}
-
-bool has_row_scales(const Product& product) {
-  const Tile a = product.a.scaling.tile;
-  const Tile b = product.b.scaling.tile;
-  return a.spans_axis() && b.spans_axis() && !(a.is_tensor() && b.is_tensor());
 }
 
 OptionalTensor multiply_then_rescale(GemmLibrary library, const Product& product) {
@@ -91,6 +89,33 @@ OptionalTensor multiply_then_rescale(GemmLibrary library, const Product& product
   Tensor result = at::empty({product.m, product.n}, out.options().dtype(product.out_dtype));
   return product.bias.defined() ? at::addcmul_out(result, product.bias, sums, of_columns)
                                 : at::mul_out(result, sums, of_columns);
+}
+
+std::atomic<Verdict>& verdict_on(const GemmDevice& device, Route route, const Product& product) {
+  return (*device.verdicts)[cuda::mode_of(route, product.a.scaling, product.b.scaling)];
+}
+
+// Gives nothing if the route's mode fails its check, or the library refuses this shape.
+OptionalTensor try_route(const GemmDevice& device, Route route, const Product& product) {
+  const auto multiply = [&](const Product& given) {
+    return route == Route::kNative ? multiply_natively(device.library, given)
+                                   : multiply_then_rescale(device.library, given);
+  };
+  auto& verdict = verdict_on(device, route, product);
+  // The check waits for the device, which a capture forbids. The next call outside one makes it.
+  // Threads that meet here each make the same check.
+  if (verdict == Verdict::kUnchecked && !device.is_capturing()) {
+    verdict = check_mode(product, route, multiply);
+  }
+  return cuda::has_failed(verdict) ? std::nullopt : multiply(product);
+}
+
+const char* reason_to_leave(Verdict verdict) {
+  if (verdict == Verdict::kWrong) {
+    return "gave a wrong result for a test product of";
+  }
+  return verdict == Verdict::kRefused ? "refused every test product of"
+                                      : "has no safe algorithm for a shape of";
 }
 
 void warn_once(const std::string& message) {
@@ -118,33 +143,46 @@ Tensor multiply_dequantized(const Product& product, bool has_bf16_gemm) {
                        product.b.scaling.rounding != Rounding::kNone;
   const Tensor a = decoded(product.a, in_bf16 ? at::kBFloat16 : at::kFloat);
   const Tensor b = decoded(product.b, a.scalar_type());
+  // The GEMM then rounds to the output's dtype itself. Its fast kernels need that output's rows to
+  // start on 16-byte boundaries, so another width keeps its padding until afterwards.
+  const bool direct = in_bf16 && product.out_dtype == at::kBFloat16;
+  const int64_t width = direct && product.n % 8 != 0 ? b.size(0) : product.n;
   // Nobody else holds these, so they are reshaped in place: a view costs as much as a small GEMM.
   const int64_t depth = a.size(1);
   a.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef{product.m, depth}, {depth, 1});
-  b.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef{depth, product.n}, {1, depth});
+  b.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef{depth, width}, {1, depth});
+  if (direct) {
+    const Tensor out =
+        product.bias.defined() ? at::addmm(padded_bias(product, width), a, b) : at::mm(a, b);
+    return without_padding(out, product).contiguous();
+  }
   return finish(in_bf16 ? at::mm(a, b, at::kFloat) : at::mm(a, b), product);
 }
 
-Tensor multiply_on(const cuda::Hardware& hardware, GemmLibrary library, const Product& product) {
-  const Route route = cuda::choose_route(hardware, product.a.scaling, product.b.scaling);
-  constexpr const char* kRefused = "has no safe algorithm for a shape of";
-  if (route != Route::kNative) {
-    warn_of_route(hardware, product, route, "has no mode for");
-  } else if (OptionalTensor result = multiply_natively(library, product)) {
+Tensor multiply_on(const GemmDevice& device, const Product& product) {
+  const Scaling& a = product.a.scaling;
+  const Scaling& b = product.b.scaling;
+  const Route fastest = cuda::choose_route(device.hardware, a, b);
+  if (fastest != Route::kNative) {
+    warn_of_route(device.hardware, product, fastest, "has no mode for");
+  }
+  Route route = fastest;
+  OptionalTensor result;
+  for (; route != Route::kEmulated; route = cuda::next_slower(route, a, b)) {
+    result = try_route(device, route, product);
+    if (result) {
+      break;
+    }
+  }
+  if (route != fastest) {
+    warn_of_route(device.hardware, product, route,
+                  reason_to_leave(verdict_on(device, fastest, product)));
+  }
+  if (result) {
     return *std::move(result);
   }
-  if (route != Route::kEmulated) {
-    // The library refuses row scales on some shapes where it takes none.
-    if (OptionalTensor result =
-            has_row_scales(product) ? multiply_then_rescale(library, product) : std::nullopt) {
-      if (route == Route::kNative) {
-        warn_of_route(hardware, product, Route::kRescaled, kRefused);
-      }
-      return *std::move(result);
-    }
-    warn_of_route(hardware, product, Route::kEmulated, kRefused);
-  }
-  return multiply_dequantized(product, product.a.data.is_cuda() && hardware.capability >= 80);
+  return multiply_dequantized(product,
+                              product.a.data.is_cuda() && device.hardware.capability >= 80);
 }
 
 }  // namespace torchfp8::ops

@@ -4,7 +4,7 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "cuda/gemm_plan.h"
+#include "cuda/mode_verdicts.h"
 #include "ops/support/tensors.h"
 
 namespace torchfp8::ops {
@@ -23,9 +23,17 @@ struct Product {
 // Returns false if it has no algorithm for the plan.
 using GemmLibrary = c10::function_ref<bool(const cuda::GemmPlan&)>;
 
+// What the routes need of a CUDA device.
+struct GemmDevice {
+  cuda::Hardware hardware;
+  GemmLibrary library;
+  cuda::ModeVerdicts* verdicts;
+  c10::function_ref<bool()> is_capturing;
+};
+
 // Both return contiguous tensors.
 Tensor multiply_dequantized(const Product& product, bool has_bf16_gemm = false);
-// Takes the fastest route that `hardware` has, and warns once for each slower one.
-Tensor multiply_on(const cuda::Hardware& hardware, GemmLibrary library, const Product& product);
+// Takes the fastest route that `device` has and gets right, and warns once of a slower one.
+Tensor multiply_on(const GemmDevice& device, const Product& product);
 
 }  // namespace torchfp8::ops

@@ -32,7 +32,10 @@ Tensor multiply(const Product& product) {
     return multiply_dequantized(product);
   }
   return multiply_on(
-      hardware_of(device), [&](const cuda::GemmPlan& plan) { return run_cublaslt(device, plan); },
+      {.hardware = hardware_of(device),
+       .library = [&](const cuda::GemmPlan& plan) { return run_cublaslt(device, plan); },
+       .verdicts = &verdicts_of(device),
+       .is_capturing = [&] { return is_capturing(device); }},
       product);
 }
 

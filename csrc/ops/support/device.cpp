@@ -6,6 +6,7 @@
 
 #ifdef TORCHFP8_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 
 #include "cuda/cublaslt.h"
@@ -20,6 +21,10 @@ namespace {
 void on_cuda(c10::Device device, c10::function_ref<void(const Kernels&)> work) {
   const c10::cuda::CUDAGuard guard(device);
   work(cuda::CudaKernels(c10::cuda::getCurrentCUDAStream().stream()));
+}
+
+c10::DeviceIndex index_of(c10::Device device) {
+  return device.has_index() ? device.index() : c10::cuda::current_device();
 }
 
 #else
@@ -47,8 +52,16 @@ void on_device(c10::Device device, c10::function_ref<void(const Kernels&)> work)
 
 #ifdef TORCHFP8_WITH_CUDA
 
-cuda::Hardware hardware_of(c10::Device device) {
-  return cuda::hardware_of(device.has_index() ? device.index() : c10::cuda::current_device());
+cuda::Hardware hardware_of(c10::Device device) { return cuda::hardware_of(index_of(device)); }
+
+cuda::ModeVerdicts& verdicts_of(c10::Device device) {
+  static std::array<cuda::ModeVerdicts, std::numeric_limits<c10::DeviceIndex>::max() + 1> verdicts;
+  return verdicts.at(index_of(device));
+}
+
+bool is_capturing(c10::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
 }
 
 bool run_cublaslt(c10::Device device, const cuda::GemmPlan& plan) {
@@ -66,6 +79,8 @@ bool run_cublaslt(c10::Device device, const cuda::GemmPlan& plan) {
 #else
 
 cuda::Hardware hardware_of(c10::Device device) { refuse_cuda(device); }
+cuda::ModeVerdicts& verdicts_of(c10::Device device) { refuse_cuda(device); }
+bool is_capturing(c10::Device device) { refuse_cuda(device); }
 bool run_cublaslt(c10::Device device, const cuda::GemmPlan& /*plan*/) { refuse_cuda(device); }
 
 #endif

@@ -5,7 +5,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include "core/kernels.h"
-#include "cuda/gemm_plan.h"
+#include "cuda/mode_verdicts.h"
 
 namespace torchfp8::ops {
 
@@ -16,5 +16,8 @@ void on_device(c10::Device device, c10::function_ref<void(const Kernels&)> work)
 // `device` is a CUDA device.
 cuda::Hardware hardware_of(c10::Device device);
 bool run_cublaslt(c10::Device device, const cuda::GemmPlan& plan);
+cuda::ModeVerdicts& verdicts_of(c10::Device device);
+// Whether a CUDA graph is being captured on its current stream.
+bool is_capturing(c10::Device device);
 
 }  // namespace torchfp8::ops

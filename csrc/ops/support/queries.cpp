@@ -23,7 +23,8 @@ std::string_view route(const std::string& device_name, std::string_view a, std::
   const Scaling of_a = parse_scaling(a);
   const Scaling of_b = parse_scaling(b);
   if (device.is_cuda()) {
-    return cuda::route_name(cuda::choose_route(hardware_of(device), of_a, of_b));
+    return cuda::route_name(
+        cuda::trusted_route(hardware_of(device), verdicts_of(device), of_a, of_b));
   }
   return device.is_cpu() ? "CPU" : "none";
 }

@@ -15,7 +15,8 @@ struct BuildInfo {
 
 BuildInfo build_info();
 
-// How `device` ("cpu", "cuda:0") multiplies operands with these scalings.
+// How `device` ("cpu", "cuda:0") multiplies operands with these scalings. A mode that has not yet
+// been used counts as right.
 std::string_view route(const std::string& device, std::string_view a, std::string_view b);
 
 }  // namespace torchfp8::ops

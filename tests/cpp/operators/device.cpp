@@ -14,6 +14,13 @@ void on_device(c10::Device device, c10::function_ref<void(const Kernels&)> work)
 
 cuda::Hardware hardware_of(c10::Device /*device*/) { return test::gemm_libraries()[0].hardware; }
 
+cuda::ModeVerdicts& verdicts_of(c10::Device /*device*/) {
+  static cuda::ModeVerdicts verdicts;
+  return verdicts;
+}
+
+bool is_capturing(c10::Device /*device*/) { return false; }
+
 bool run_cublaslt(c10::Device /*device*/, const cuda::GemmPlan& plan) {
   return test::gemm_libraries()[0].run(plan);
 }
