@@ -65,7 +65,7 @@ format: $(VENV)/.dev
 test-cpp: build-tests
 	$(in_venv) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 
-test-ptx: $(VENV)/.base
+test-ptx: $(VENV)/.dev
 	$(in_venv) python scripts/check_ptx.py --jobs $(JOBS)
 
 test-python: $(VENV)/.dev build

@@ -1,90 +1,135 @@
-"""Checks the kernels' compiled code for every supported architecture, with no GPU.
+"""Checks the kernels' machine code for every supported architecture, with no GPU.
 
-No kernel may spill registers, and those that move bulk data must use the wide instructions.
+No kernel may spill registers, and those that move bulk data must use the wide instructions. The
+table at the end is for an H100 and bf16; docs/kernels.md says how it counts.
 """
 
 import argparse
 import re
 import shutil
-import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
+from fnmatch import fnmatchcase
+from itertools import chain, repeat
 from pathlib import Path
+from typing import NamedTuple
+
+import sass
 
 SOURCES = Path(__file__).resolve().parents[1] / "csrc"
 ARCHITECTURES = (89, 90, 100, 120)
+H100 = 90
+BFLOAT16 = "1"  # In enum Dtype.
+# Threads' instructions that an H100 can issue while it moves one byte: SMs, schedulers on each,
+# lanes and clock, over the bandwidth of a copy.
+BUDGET = 132 * 4 * 32 * 1.755e9 / 3e12
 
-WIDE_LOAD = r"ld\.global\S*\.(v4\.[buf]32|v2\.[bu]64)"
-WIDE_STORE = r"st\.global\S*\.(v4\.[buf]32|v2\.[bu]64)"
-SCALAR = "ELb0E"  # The template argument kVectorized=false, mangled.
-# What every instantiation of a kernel must contain, but for the scalar ones.
-REQUIRED = {
-    "amax_kernel": [WIDE_LOAD],
-    "quantize_kernel": [
-        WIDE_LOAD,
-        WIDE_STORE,
-        r"cvt\.rn\.satfinite\.e4m3x2\.f32",
-        r"cvt\.rn\.satfinite\.e5m2x2\.f32",
-    ],
-    "dequantize_kernel": [WIDE_LOAD, WIDE_STORE, r"cvt\.rn\.f16x2\.e4m3x2"],
-    "transpose_kernel": [WIDE_LOAD, WIDE_STORE],
-    "norm_kernel": [WIDE_LOAD, WIDE_STORE],
-    "norm_backward_kernel": [WIDE_LOAD, WIDE_STORE],
-    "swiglu_kernel": [WIDE_LOAD, WIDE_STORE],
-    "swiglu_backward_kernel": [WIDE_LOAD, WIDE_STORE],
-}
+ENCODES = (r"F2FP\.SATFINITE\.E4M3", r"F2FP\.SATFINITE\.E5M2")
+DECODES = (r"F2FP\.F16\.E4M3", r"F2FP\.F16\.E5M2")
 
 
-def compile_kernels(source: Path, architecture: int) -> tuple[str, str]:
-    """Returns the PTX, and ptxas's report on it."""
-    with tempfile.TemporaryDirectory() as folder:
-        ptx = Path(folder, "kernels.ptx")
-        target = f"-arch=sm_{architecture}"
-        flags = ["-std=c++20", "-O3", "-DNDEBUG", f"-I{SOURCES}"]
-        subprocess.run(["nvcc", *flags, target, "-ptx", source, "-o", ptx], check=True)
-        assemble = ["ptxas", "-v", target, ptx, "-o", ptx.with_suffix(".cubin")]
-        report = subprocess.run(assemble, check=True, stderr=subprocess.PIPE, text=True).stderr
-        return ptx.read_text(), report
+class Bulk(NamedTuple):
+    """A kernel that moves bulk data."""
+
+    name: str  # With * for its dtype.
+    threads: int  # In a block.
+    loads: int  # A thread's bytes in one pass, in bf16.
+    stores: int
+    loops: bool = False  # Whether a pass is a turn of a loop, and not the whole kernel.
+    needs: tuple[str, ...] = ()  # Patterns of opcodes.
 
 
-def faults_in(ptx: str, report: str) -> list[str]:
-    kernels = dict(re.findall(r"\.entry (\w+)(.*?)(?=\.entry |\Z)", ptx, re.DOTALL))
-    spills = dict(re.findall(r"properties for (\w+)\n.*?(\d+) bytes spill stores", report))
-    faults = [f"ptxas reported nothing on {name}" for name in kernels.keys() - spills.keys()]
-    faults += [f"{name} spills {count} bytes" for name, count in spills.items() if count != "0"]
-    for (name, body), (kernel, patterns) in product(kernels.items(), REQUIRED.items()):
-        if mangled(kernel) in name and SCALAR not in name:
-            faults += [f"{name} lacks {each}" for each in patterns if not re.search(each, body)]
+BULK = (
+    Bulk("amax_kernel<*>", 256, loads=64, stores=0, loops=True),
+    Bulk("quantize_kernel<*, false>", 256, loads=128, stores=128, needs=ENCODES),
+    Bulk("quantize_kernel<*, true>", 256, loads=128, stores=128, needs=ENCODES),
+    Bulk("transpose_kernel", 64, loads=256, stores=256),
+    Bulk("dequantize_kernel<*>", 256, loads=16, stores=32, needs=DECODES),
+    Bulk("norm_kernel<*>", 256, loads=64, stores=64, loops=True),
+    Bulk("norm_backward_kernel<*>", 512, loads=32, stores=16, loops=True),
+    Bulk("swiglu_kernel<*, true>", 256, loads=32, stores=16, loops=True),
+    Bulk("swiglu_backward_kernel<*, true>", 256, loads=48, stores=32, loops=True),
+    Bulk("cross_entropy_kernel<*, false>", 1024, loads=64, stores=0, loops=True),
+    Bulk("cross_entropy_kernel<*, false>", 1024, loads=64, stores=64, loops=True),
+)
+
+
+def faults_in(kernels: list[sass.Kernel]) -> list[str]:
+    faults = [f"{k.name} has {k.stack_bytes} bytes of stack" for k in kernels if k.stack_bytes]
+    for bulk in BULK:
+        instances = [kernel for kernel in kernels if fnmatchcase(kernel.name, bulk.name)]
+        if not instances:
+            faults.append(f"{bulk.name} was not found")
+        for kernel in instances:
+            opcodes = " ".join(instruction.opcode for instruction in kernel.code)
+            missing = [pattern for pattern in bulk.needs if not re.search(pattern, opcodes)]
+            if paths_of(bulk, kernel) is None:
+                missing.append(f"a pass of {bulk.loads} + {bulk.stores} bytes in 16-byte accesses")
+            faults += [f"{kernel.name} lacks {each}" for each in missing]
     return faults
 
 
-def mangled(kernel: str) -> str:
-    return f"{len(kernel)}{kernel}"
+def paths_of(bulk: Bulk, kernel: sass.Kernel) -> sass.Paths | None:
+    passes = sass.loops(kernel.code) if bulk.loops else [kernel.code]
+    return next(filter(None, (sass.paths_moving(p, bulk.loads, bulk.stores) for p in passes)), None)
+
+
+def blocks_on_h100_sm(kernel: sass.Kernel, threads: int) -> int:
+    """The occupancy calculator's rules. A kernel's shared bytes include the system's 1 KiB."""
+    warps = threads // 32
+    registers_of_warp = -(-kernel.registers // 8) * 8 * 32
+    by_registers = 4 * (16384 // registers_of_warp) // warps
+    by_shared = 228 * 1024 // max(1024, -(-kernel.shared_bytes // 128) * 128)
+    return min(32, 64 // warps, by_registers, by_shared)
+
+
+def report(kernels: list[sass.Kernel]) -> list[str]:
+    """Prints the table, and returns a fault for each kernel that cannot keep up with memory."""
+    by_name = {kernel.name: kernel for kernel in kernels}
+    faults = []
+    print("\n| Kernel | Registers | Blocks an SM | Bytes in + out | Instructions | For a byte |")
+    print("|---|---|---|---|---|---|")
+    for bulk in BULK:
+        kernel = by_name[bulk.name.replace("*", BFLOAT16)]
+        paths = paths_of(bulk, kernel)
+        assert paths is not None, "faults_in reports this"
+        moved = bulk.loads + bulk.stores
+        print(
+            f"| `{bulk.name}` | {kernel.registers} "
+            f"| {blocks_on_h100_sm(kernel, bulk.threads)} of {bulk.threads} threads "
+            f"| {bulk.loads} + {bulk.stores} "
+            f"| {paths.shortest} to {paths.longest} "
+            f"| {paths.shortest / moved:.1f} to {paths.longest / moved:.1f} |"
+        )
+        if paths.shortest / moved > BUDGET:
+            faults.append(f"even the shortest path of {kernel.name} is over the budget")
+    print(f"An H100 can issue {BUDGET:.1f} for each byte.")
+    return faults
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=1)
-    jobs = parser.parse_args().jobs
+    parser.add_argument("--architectures", type=int, nargs="+", default=ARCHITECTURES)
+    options = parser.parse_args()
     if shutil.which("nvcc") is None:
-        print("The PTX is not checked, because nvcc is not on PATH.")
+        print("The machine code is not checked, because nvcc is not on PATH.")
         return 0
     sources = sorted(SOURCES.glob("cuda/*.cu"))
-    failed = False
-    for architecture in ARCHITECTURES:
-        with ThreadPoolExecutor(jobs) as pool:
-            outputs = pool.map(compile_kernels, sources, [architecture] * len(sources))
-            ptx, report = ("".join(parts) for parts in zip(*outputs, strict=True))
-        faults = faults_in(ptx, report)
-        faults += [f"{kernel} was not found" for kernel in REQUIRED if mangled(kernel) not in ptx]
-        registers = [int(count) for count in re.findall(r"Used (\d+) registers", report)]
-        print(f"sm_{architecture}: {len(registers)} kernels, at most {max(registers)} registers")
-        for fault in faults:
-            print(f"  error: {fault}")
-        failed = failed or bool(faults)
-    return int(failed)
+    faults = []
+    for architecture in sorted(options.architectures, key=lambda each: each == H100):
+        with ThreadPoolExecutor(options.jobs) as pool:
+            files = pool.map(sass.compile_kernels, sources, repeat(SOURCES), repeat(architecture))
+            kernels = list(chain.from_iterable(files))
+        registers = max(kernel.registers for kernel in kernels)
+        print(f"sm_{architecture}: {len(kernels)} kernels, at most {registers} registers")
+        found = faults_in(kernels)
+        if architecture == H100 and not found:
+            found = report(kernels)
+        faults += [f"error: sm_{architecture}: {fault}" for fault in found]
+    for fault in faults:
+        print(fault)
+    return int(bool(faults))
 
 
 if __name__ == "__main__":
