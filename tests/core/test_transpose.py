@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-ops = torch.ops.torchfp8
+from torchfp8._native import ops
+
 SCALINGS = ("e5m2/0x0/none", "e4m3/128x128/pow2", "e4m3/128x128/e8m0")
 
 
