@@ -247,7 +247,7 @@ def test_the_quantize_operator_gives_the_bytes_that_it_holds(device, tile, shape
     texts = [each.text if each.tile in TILES else None for each in (scaling, turned)]
     with OperatorLog() as log:
         actual = torch.ops.torchfp8.quantize(q, *texts)
-    assert not [name for name in log.names if name.startswith("torchfp8")]
+    assert not {"torchfp8._dequantize", "torchfp8.quantize"} & set(log.names)
     expected = torch.ops.torchfp8.quantize(x, *texts)
     layouts = [
         [each if each is None else (each.shape, each.stride(), each.dtype) for each in results]

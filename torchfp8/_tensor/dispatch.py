@@ -192,7 +192,10 @@ def _quantize(
     results = [None] * 6 if missing == (None, None) else [*func(values_of(x, x.dtype), *missing)]
     if holds_rows:
         results[:2] = _as_quantized(x)
-    if holds_columns:
+    # With these tiles, data that lies row by row needs turning, which ATen does slowly.
+    if holds_columns and runs_along_rows(x.scaling) and x.qdata.is_contiguous():
+        results[2:4] = ops._transpose(*packed(x))
+    elif holds_columns:
         results[2:4] = _as_quantized(transposed_matrix(x))
     return tuple(results)
 
