@@ -1,6 +1,6 @@
 """Processes that stay up between tests, since importing torch costs more than most tests do.
 
-They use NCCL where each rank has a GPU, and otherwise gloo, over loopback.
+They use NCCL alone, as users do, where each rank has a GPU, and otherwise gloo, over loopback.
 """
 
 import multiprocessing
@@ -12,12 +12,13 @@ from multiprocessing.connection import wait
 import pytest
 import torch
 import torch.distributed as dist
+from gloo_staging import stage_through_cpu
 
 TIMEOUT_SECONDS = 240
-# Imported once, by the process that the ranks are forked from.
+# Imported once, by the process that the ranks are forked from. Nothing here may ask about
+# CUDA, as Inductor's compile_fx does: no forked rank could then initialise it.
 PRELOADED = [
     "torch._dynamo",
-    "torch._inductor.compile_fx",
     "torch.distributed.checkpoint",
     "torchfp8.distributed._entry",
     "torchfp8.distributed._fsdp.adoption",
@@ -73,7 +74,7 @@ class Pools:
     def __init__(self, tmp_path_factory):
         self.tmp_path_factory = tmp_path_factory
         self.running = {}
-        self.gloo_failure = None
+        self.start_failures = {}
 
     def run(self, size, function, *, device, **arguments):
         """Each rank's result."""
@@ -93,20 +94,17 @@ class Pools:
             raise
 
     def _start(self, size, device):
-        shares_gpu = device == "cuda" and torch.cuda.device_count() < size
-        if shares_gpu and size > 2:
+        if device == "cuda" and size > max(2, torch.cuda.device_count()):
             pytest.skip(f"needs {size} GPUs")
-        if not (shares_gpu and self.gloo_failure):
-            store = self.tmp_path_factory.mktemp("ranks") / "store"
-            self.running[size, device] = Pool(size, device, store)
-            try:
-                self._run((size, device), _try_collectives, {"device": device})
-            except RankError as error:
-                if not shares_gpu:
-                    raise
-                self.gloo_failure = str(error).splitlines()[-1]
-        if shares_gpu and self.gloo_failure:
-            pytest.skip(f"gloo cannot run two ranks on one GPU: {self.gloo_failure}")
+        if failure := self.start_failures.get((size, device)):
+            pytest.fail(f"{size} ranks did not start: {failure}", pytrace=False)
+        store = self.tmp_path_factory.mktemp("ranks") / "store"
+        self.running[size, device] = Pool(size, device, store)
+        try:
+            self._run((size, device), _try_collectives, {"device": device})
+        except RankError as error:
+            self.start_failures[size, device] = str(error).splitlines()[-1]
+            raise
 
 
 def _try_collectives(device):
@@ -125,7 +123,10 @@ def _serve(rank, size, device, store, pipe):
     backend = "gloo"
     if device == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() >= size else "gloo"
+        if torch.cuda.device_count() >= size:
+            backend = "nccl"
+        else:
+            _staging = stage_through_cpu("CUDA")
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=size)
     while True:
         try:
