@@ -249,7 +249,11 @@ def test_a_loss_scaler_skips_overflowing_steps_and_recovers(device):
 @pytest.mark.parametrize("amax", [0.0, 1e-45, 1e-38, 1e-20, 1e30])
 def test_an_extreme_amax_leaves_a_finite_scale(device, amax, margin):
     layer = identity_layer(device, margin=margin)
-    feed(layer, amax, grad_amax=min(amax, 1.0))
+    # This input's scale is near fp32's largest. cuBLASLt multiplies a GEMM's two scales, so its
+    # partners' must stay small.
+    partners = 2.0**-margin if (amax, margin) == (1e30, 64) else 1.0
+    layer.weight.detach().mul_(partners)
+    feed(layer, amax, grad_amax=min(amax, 1.0) * partners)
     assert all(tensor.isfinite().all() for tensor in feed(layer, 1.0))
 
 
