@@ -5,6 +5,7 @@ The exit status is 1 if anything but a peer failed. A missed target is a result,
 
 import argparse
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -87,7 +88,9 @@ def main(argv: list[str] | None = None) -> int:
         publish(*report.measurement_tables(rows))
         (out / "results.json").write_text(report.as_json(measurements, settings, ceilings))
     publish(*report.conclusions(measurements, settings))
-    if measurements and not settings.quick:
+    if not settings.quick and find_spec("matplotlib") is None:
+        print("Install matplotlib to have the results drawn.", file=sys.stderr)
+    elif measurements and not settings.quick:
         from benchmarks.plot import plot  # Here, so that a quick run needs no matplotlib.
 
         plot(measurements, settings, out / "results.png")

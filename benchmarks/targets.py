@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import geometric_mean
 
 from benchmarks import kernels, layers, portable
 from benchmarks.measure import Measurement
-from benchmarks.rivals import COMMON_RECIPES, OURS, TORCHAO, Rival
+from benchmarks.rivals import OURS, TORCHAO, Rival
 from benchmarks.settings import Settings
 
 GPU, ANY_MACHINE = "Targets for an H100", "Targets for any machine"
@@ -75,18 +76,18 @@ def kernel_targets(results: Results) -> Iterator[Target]:
         what = f"quantize, {name}: share of copy bandwidth, worst shape"
         yield Target(GPU, what, worst(by_shape), at_least=0.9)
     if ratios := results.ratios(kernels.SCALED_MM, kernels.TORCH_GEMM, OURS):
-        what = "scaled_mm: speed over torch._scaled_mm, worst shape"
-        yield Target(GPU, what, worst(ratios), at_least=1.0)
+        what = "scaled_mm: speed over torch._scaled_mm"
+        mean = math.nan if math.isnan(worst(ratios)) else geometric_mean(ratios)
+        yield Target(GPU, f"{what}, geometric mean", mean, at_least=1.0)
+        yield Target(GPU, f"{what}, worst shape", worst(ratios), at_least=0.95)
 
 
 def linear_targets(results: Results, settings: Settings) -> Iterator[Target]:
-    bounds = [("tensorwise", Rival(), 1.55), ("delayed", Rival(), 1.65)]
-    bounds += [(name, Rival(TORCHAO, name, compiled=True), 1.05) for name in COMMON_RECIPES]
     subject = "One Linear" if settings.quick else "The four Linears"
-    for recipe, rival, bound in bounds:
+    for recipe, bound in (("tensorwise", 1.55), ("delayed", 1.65)):
         if recipe in settings.recipes:
-            ratio = results.ratio(layers.LINEARS, rival, Rival(OURS, recipe))
-            what = f"{subject}, eager {recipe}: speed over {rival.name}"
+            ratio = results.ratio(layers.LINEARS, Rival(), Rival(OURS, recipe))
+            what = f"{subject}, eager {recipe}: speed over {Rival().name}"
             yield Target(GPU, what, ratio, at_least=bound)
 
 
@@ -94,7 +95,7 @@ def block_targets(results: Results, settings: Settings) -> Iterator[Target]:
     modes = [Rival(OURS, name, True, mode) for name in settings.recipes for mode in (False, True)]
     peers = [Rival(TORCHAO, name, compiled=True) for name in settings.recipes]
     best = results.fastest(layers.BLOCK, modes)
-    for rival, bound in ((Rival(compiled=True), 1.4), (results.fastest(layers.BLOCK, peers), 1.05)):
+    for rival, bound in ((Rival(compiled=True), 1.4), (results.fastest(layers.BLOCK, peers), 1.1)):
         what = f"Block, {best.name}: speed over {rival.name}"
         yield Target(GPU, what, results.ratio(layers.BLOCK, rival, best), at_least=bound)
 

@@ -1,5 +1,8 @@
 """Text as batches of byte tokens."""
 
+import os
+import random
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -9,6 +12,8 @@ from torch import Tensor
 
 VOCAB_SIZE = 256
 VALIDATION_SHARE = 10  # One part in ten is held out.
+TEXT_SUFFIXES = (".md", ".py", ".rst", ".txt")
+INSTALLED_PACKAGES = {"site-packages", "dist-packages"}
 
 Batch = tuple[Tensor, Tensor]  # Inputs and targets, each (sequences, length).
 
@@ -18,10 +23,47 @@ class CorpusError(ValueError):
 
 
 def read_text(path: Path | None = None) -> str:
-    """A UTF-8 file's text, or by default Python's own language reference."""
+    """The text of a UTF-8 file or of a directory, or by default Python's own language reference."""
     if path is None:
         # Some pages stand under several topics, and a repeat would leak into validation.
         return "\n".join(dict.fromkeys(topics.values()))
+    return _read_directory(path) if path.is_dir() else _read_file(path)
+
+
+def _read_directory(directory: Path) -> str:
+    """Each distinct file once, in a fixed shuffle, so that the held-out end is a fair sample."""
+    paths = sorted(_text_files(directory))
+    random.Random(0).shuffle(paths)
+    texts, refusals = [], []
+    for path in paths:
+        try:
+            texts.append(_read_file(path))
+        except CorpusError as error:
+            refusals.append(error)
+    if refusals:
+        print(f"Left out {len(refusals)} of {len(paths)} files: {refusals[0]}", file=sys.stderr)
+    if not texts:
+        raise CorpusError(
+            f"{directory} holds no UTF-8 file that ends in {', '.join(TEXT_SUFFIXES)}. "
+            "Give a directory that does, or name one file."
+        )
+    return "\n".join(dict.fromkeys(texts))
+
+
+def _text_files(directory: Path) -> Iterator[Path]:
+    for folder, children, names in os.walk(directory):
+        # Without what was installed there, Python's library is the same text wherever it is.
+        children[:] = set(filter(_is_visible, children)) - INSTALLED_PACKAGES
+        for name in filter(_is_visible, names):
+            if name.lower().endswith(TEXT_SUFFIXES):
+                yield Path(folder, name)
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".")
+
+
+def _read_file(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:

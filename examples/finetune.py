@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from corpus import VALIDATION_SHARE, CorpusError, read_text
-from options import UNCONVERTED, positive
+from options import TEXT_HELP, UNCONVERTED, positive
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
@@ -45,7 +45,7 @@ def argument_parser() -> argparse.ArgumentParser:
         default=["tensorwise"],
         help=f"presets or '{UNCONVERTED}'; each starts afresh, and the last is saved",
     )
-    add("--text", type=Path, help="a UTF-8 file; by default, Python's language reference")
+    add("--text", type=Path, metavar="PATH", help=TEXT_HELP)
     add("--output", type=Path, default=Path("out/finetuned"), help="default: %(default)s")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--steps", type=positive, default=4)

@@ -4,6 +4,7 @@ import argparse
 
 PRESETS = ("tensorwise", "rowwise", "rowwise_with_gw_hp", "delayed", "blockwise", "mxfp8")
 UNCONVERTED = "unconverted"
+TEXT_HELP = "a UTF-8 file, or a directory of them (default: Python's language reference)"
 
 
 def positive(text: str) -> int:

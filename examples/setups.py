@@ -34,6 +34,27 @@ SETUPS = {
     ),
 }
 
+# For comparing losses, on megabytes of text.
+LOSS_SETUPS = {
+    # A rehearsal.
+    "cpu": Setup(
+        Config(VOCAB_SIZE, dim=64, hidden_dim=176, n_layers=2, n_heads=2),
+        sequences=16,
+        length=128,
+        steps=100,
+        learning_rate=2e-3,
+    ),
+    # 103M parameters and 46M tokens: 31 PFLOP, which is two minutes at 250 TFLOP/s. The runs are
+    # equal in steps, not in time, so that they see the same batches.
+    "cuda": Setup(
+        Config(VOCAB_SIZE, dim=1024, hidden_dim=2816, n_layers=8, n_heads=8),
+        sequences=32,
+        length=1024,
+        steps=1400,
+        learning_rate=6e-4,
+    ),
+}
+
 
 def learning_rate_share(step: int, steps: int) -> float:
     """Rises over the first tenth of training, then falls in a line towards zero."""

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from corpus import Corpus, CorpusError, read_text
 from llama import Llama, next_token_loss
-from options import PRESETS, positive
+from options import PRESETS, TEXT_HELP, positive
 from setups import SETUPS, Setup, learning_rate_share
 from sharding import apply_fsdp, apply_tensor_parallel
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -112,7 +112,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--tp", type=positive, default=1, metavar="N", help="ranks in a tensor-parallel group")
     add("--recipe", choices=PRESETS, default="tensorwise")
-    add("--text", type=Path, metavar="FILE", help="UTF-8 (default: Python's language reference)")
+    add("--text", type=Path, metavar="PATH", help=TEXT_HELP)
     add("--steps", type=positive, help=", ".join(f"{s.steps} on {d}" for d, s in SETUPS.items()))
     add("--checkpoints", type=Path, metavar="DIR", help="where to save, and to resume from")
     add("--save-every", type=positive, default=100, metavar="STEPS", help="default: %(default)s")

@@ -2,18 +2,19 @@
 
 import argparse
 import json
+import sysconfig
 import time
 from dataclasses import asdict, dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 
 import torch
 from corpus import Corpus, CorpusError, read_text
 from llama import Config, Llama, next_token_loss
-from matplotlib.figure import Figure
-from options import PRESETS, UNCONVERTED, positive
+from options import PRESETS, TEXT_HELP, UNCONVERTED, positive
 from saved_bytes import saved_bytes
-from setups import SETUPS, Setup, learning_rate_share
+from setups import LOSS_SETUPS, SETUPS, Setup, learning_rate_share
 from tqdm import tqdm
 
 import torchfp8
@@ -123,6 +124,8 @@ def closing_table(runs: dict[str, list[Run]]) -> str:
 
 
 def plot_curves(runs: dict[str, list[Run]], path: Path) -> None:
+    from matplotlib.figure import Figure  # Here, so that a machine without it can still train.
+
     figure = Figure(figsize=(8, 6), layout="constrained")
     losses, gaps = figure.subplots(2, sharex=True, height_ratios=(3, 1))
     curves = {
@@ -143,7 +146,8 @@ def plot_curves(runs: dict[str, list[Run]], path: Path) -> None:
 def argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--text", type=Path, metavar="FILE", help="UTF-8 (default: Python's language reference)")
+    add("--text", type=Path, metavar="PATH", help=TEXT_HELP)
+    add("--loss-run", action="store_true", help="100M parameters on a GPU, on Python's library")
     add("--recipe", nargs="+", choices=(*PRESETS, "all"), default=["tensorwise"])
     add("--seeds", type=positive, default=1, metavar="N", help="average over seeds 0 to N-1")
     add("--steps", type=positive, help=", ".join(f"{s.steps} on {d}" for d, s in SETUPS.items()))
@@ -174,10 +178,12 @@ def main(argv: list[str] | None = None) -> None:
     device = torch.device(arguments.device)
     if device.type == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU. Use --device cpu.")
-    setup = SETUPS[device.type]
+    setup, text = SETUPS[device.type], arguments.text
+    if arguments.loss_run:
+        setup, text = LOSS_SETUPS[device.type], text or Path(sysconfig.get_path("stdlib"))
     setup = replace(setup, steps=arguments.steps or setup.steps)
     try:
-        corpus = Corpus(read_text(arguments.text), setup.length)
+        corpus = Corpus(read_text(text), setup.length)
         arguments.out.mkdir(parents=True, exist_ok=True)
     except (CorpusError, OSError) as error:
         parser.error(str(error))
@@ -194,6 +200,9 @@ def main(argv: list[str] | None = None) -> None:
     print(f"\n{closing_table(runs)}\n")
     records = [asdict(run) for seeds in runs.values() for run in seeds]
     (arguments.out / "runs.json").write_text(json.dumps(records))
+    if find_spec("matplotlib") is None:
+        print(f"Loss curves: {arguments.out / 'runs.json'}. Install matplotlib to have them drawn.")
+        return
     plot_curves(runs, arguments.out / "loss.png")
     print(f"Loss curves: {arguments.out / 'loss.png'}")
 

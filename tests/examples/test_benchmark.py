@@ -120,18 +120,36 @@ def test_the_recipes_are_the_presets():
 
 def test_targets_are_judged_on_totals_and_never_without_a_measurement():
     times = {"unconverted": (1, 15), "torchfp8 tensorwise": (1, 9), "torchfp8 delayed": (1, 9)}
-    times |= {"torchao tensorwise compiled": (100, None)}
     rows = [
         Measurement(layers.LINEARS, str(case), rival, value=value)
         for rival, values in times.items()
         for case, value in enumerate(values)
     ]
-    tensorwise, delayed, beside_torchao, *_ = targets.targets(rows, ON_GPU)
+    tensorwise, delayed = targets.targets(rows, ON_GPU)
+    _, incomplete = targets.targets(rows[:-1], ON_GPU)
     assert tensorwise.ratio == delayed.ratio == 1.6
-    verdicts = [target.verdict(ON_GPU) for target in (tensorwise, delayed, beside_torchao)]
+    verdicts = [target.verdict(ON_GPU) for target in (tensorwise, delayed, incomplete)]
     assert verdicts == ["met", "missed", "not measured"]
     assert tensorwise.verdict(ON_GPU.on_cpu()) == "not judged"
     assert "| ≥ 1.65 | 1.600    | missed " in "".join(report.conclusions(rows, ON_GPU))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "verdicts"),
+    [
+        ((0.96, 1.1), ["met", "met"]),
+        ((0.96, 1.04), ["missed", "met"]),
+        ((0.9, 2), ["met", "missed"]),
+        ((2, None), ["not measured"] * 2),
+    ],
+)
+def test_scaled_mm_is_judged_by_its_geometric_mean_and_its_worst_shape(theirs, verdicts):
+    rows = [
+        Measurement(kernels.SCALED_MM, str(case), rival, value=value)
+        for rival, values in {kernels.TORCH_GEMM: theirs, rivals.OURS: (1, 1)}.items()
+        for case, value in enumerate(values)
+    ]
+    assert [target.verdict(ON_GPU) for target in targets.targets(rows, ON_GPU)] == verdicts
 
 
 def test_fp8_pays_from_where_it_keeps_winning():

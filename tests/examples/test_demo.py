@@ -3,8 +3,10 @@ import importlib
 import json
 import math
 import re
+import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,6 +28,7 @@ def demo(monkeypatch):
     model = Config(dim=32, hidden_dim=64, n_layers=1, n_heads=2)
     tiny = script.Setup(model, sequences=4, length=32, steps=25, learning_rate=2e-2)
     monkeypatch.setattr(script, "SETUPS", dict.fromkeys(script.SETUPS, tiny))
+    monkeypatch.setattr(script, "LOSS_SETUPS", dict.fromkeys(script.SETUPS, replace(tiny, steps=2)))
     return script
 
 
@@ -102,6 +105,37 @@ def test_an_unusable_text_is_refused(demo, tmp_path, capsys, saved, message):
         demo.main(["--text", str(tmp_path / "text"), "--out", str(tmp_path / "out")])
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_directory_gives_each_text_once_and_names_what_it_leaves_out(tmp_path, capsys):
+    files = {"a.py": "one", "copy.txt": "one", "b/c/d.MD": "\ufefftwo", "b/e.rst": "three"}
+    files |= dict.fromkeys(("f.bin", ".git/g.txt", "._a.py", "site-packages/h.py"), "unwanted")
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content, encoding="utf-8")
+    (tmp_path / "old.txt").write_bytes(TEXT.encode("cp1252"))
+    assert sorted(read_text(tmp_path).split("\n")) == ["one", "three", "two"]
+    assert re.match(r"Left out 1 of 5 files: .*old.txt is not UTF-8", capsys.readouterr().err)
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(ValueError, match=r"holds no UTF-8 file that ends in \.md"):
+        read_text(tmp_path / "empty")
+
+
+def test_the_loss_run_reads_pythons_library(demo, device, tmp_path, monkeypatch, capsys):
+    (tmp_path / "module.py").write_text(TEXT, encoding="utf-8")
+    monkeypatch.setattr(demo, "sysconfig", SimpleNamespace(get_path={"stdlib": tmp_path}.get))
+    monkeypatch.setitem(sys.modules, "matplotlib", None)  # As on a GPU machine with no network.
+    demo.main(["--loss-run", "--device", device, "--out", str(tmp_path)])
+    out = capsys.readouterr().out
+    assert "1,620 bytes to train on" in out
+    assert "Each run: 2 steps" in out
+    assert "Install matplotlib" in out
+
+
+def test_the_loss_run_has_100m_parameters_on_a_gpu(demo):
+    with torch.device("meta"):
+        model = Llama(importlib.import_module("setups").LOSS_SETUPS["cuda"].model)
+    assert sum(each.numel() for each in model.parameters()) == pytest.approx(1e8, rel=0.05)
 
 
 def test_training_never_sees_the_held_out_text():
