@@ -10,7 +10,7 @@ bundle=$work/bundle
 # These wheels suit any Python from 3.11 on.
 download=(python -m pip download -q --only-binary=:all: -c requirements-dev.txt -d "$bundle")
 "${download[@]}" --no-deps torchao
-"${download[@]}" pytest pytest-timeout pytest-xdist pybind11
+"${download[@]}" pytest pytest-timeout pytest-xdist pybind11 tqdm
 
 # Catch2 travels with the C++ runtime that it was built for.
 micromamba create -q -y -p "$work/conda" -c conda-forge 'catch2>=3'

@@ -6,6 +6,7 @@ It goes on past a failed stage and ends in a table. It uses this Python's torch,
 
 import argparse
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -23,8 +24,20 @@ BUNDLE = ROOT / ".whl"
 BUILD = ROOT / "build/gpu-check"
 SANITIZERS = ("memcheck", "racecheck", "synccheck")
 
-# Each phase ends at its share of the whole time, so what one leaves over goes to the next.
-BUILD_ENDS, TESTS_END, BENCHMARK_ENDS = 0.3, 0.68, 0.98
+# What pytest runs in each of its stages. What only a GPU can show comes first.
+GPU_ONLY = [f"tests/core/test_{name}.py" for name in ("cuda_graphs", "scaled_mm", "linear")]
+SUITES = {
+    "gpu-only": GPU_ONLY,
+    "core": ["tests/core", "tests/fusion", *(f"--ignore={path}" for path in GPU_ONLY)],
+    "models": ["tests", *(f"--ignore=tests/{name}" for name in ("core", "fusion", "distributed"))],
+    "distributed": ["tests/distributed"],
+    "docs": ["tests/test_docs.py"],
+}
+STAGES = ("self-check", "catch2", *SANITIZERS, *SUITES, "benchmark")
+
+# The phases that run divide the time in these proportions. What one leaves over goes to the next.
+BUILD_SHARE, TESTS_SHARE, BENCHMARK_SHARE = 30, 38, 30
+USABLE_TIME = 0.98
 GRACE_SECONDS = 8  # For an interrupted pytest to report what has failed so far.
 TIMED_OUT = (124, 137, -9)  # The statuses of coreutils' timeout.
 TAIL_LINES = 30
@@ -42,6 +55,18 @@ class Stage:
 
     def last_line(self) -> str:
         return self.output.rstrip().rpartition("\n")[2].strip("= ")
+
+    def count(self, outcome: str) -> int:
+        """Of the tests that pytest or Catch2 sums up as "passed" or "skipped"."""
+        totals = re.findall(r"^(?:test cases:.*|.* in [\d.]+s.*)$", self.output, re.MULTILINE)
+        found = re.search(rf"(\d+) {outcome}", totals[-1]) if totals else None
+        return int(found[1]) if found else 0
+
+
+@dataclass
+class Phase:
+    chains: list[list[Stage]]
+    share: float
 
 
 class Runner:
@@ -62,11 +87,14 @@ class Runner:
             status = status or self.execute(stage, [str(word) for word in command], deadline)
         stage.seconds = time.monotonic() - began
         stage.result = "ok" if status == 0 else "TIMED OUT" if status in TIMED_OUT else "FAILED"
+        if status == 0 and stage.count("skipped") > stage.count("passed"):
+            stage.result = "SKIPPED"
         with self.lock, self.log.open("a", encoding="utf-8") as log:
             heading = f"--- {stage.name}: {stage.result} after {stage.seconds:.0f} s"
             print(heading, stage.output, sep="\n", file=log)
-            tail = stage.output.splitlines()[-TAIL_LINES:] if status else []
-            print(heading, *tail, sep="\n", flush=True)
+            lines = stage.output.splitlines()
+            shown = lines if status else [line for line in lines if "SKIPPED" in line]
+            print(heading, *shown[-TAIL_LINES:], sep="\n", flush=True)
 
     def execute(self, stage: Stage, command: list[str], deadline: float) -> int:
         stage.output += f"$ {shlex.join(command)}\n"
@@ -139,47 +167,85 @@ def native_stages(arguments: argparse.Namespace) -> tuple[Stage, list[Stage]]:
     build = Stage("build Catch2 tests", cmake_commands(arguments.jobs, settings, "gpu_tests"))
     binary = BUILD / "tests/cpp/gpu_tests"
     if arguments.device == "cpu":
-        return build, [
-            Stage("Catch2, without kernels", [[binary, "[descriptors]"]], build),
-            Stage("sanitizers' tests, listed", [[binary, "[short]", "--list-tests"]], build),
-        ]
-    sanitize = ["compute-sanitizer", "--error-exitcode=1", "--print-limit=10"]
-    return build, [
-        Stage("Catch2", [[binary, "--abortx", 50]], build),
-        *(
-            Stage(tool, [[*sanitize, f"--tool={tool}", binary, "[short]"]], build)
-            for tool in SANITIZERS
-        ),
-    ]
+        commands = {"catch2": [binary, "[descriptors]"]}
+        commands |= {tool: [binary, "[short]", "--list-tests"] for tool in SANITIZERS}
+    else:
+        sanitize = ["compute-sanitizer", "--error-exitcode=1", "--print-limit=10"]
+        commands = {"catch2": [binary, "--abortx", 50]}
+        commands |= {tool: [*sanitize, f"--tool={tool}", binary, "[short]"] for tool in SANITIZERS}
+    return build, [Stage(name, [command], build) for name, command in commands.items()]
 
 
-def python_stages(arguments: argparse.Namespace, build: Stage) -> tuple[Stage, Stage, Stage]:
-    module, device = [sys.executable, "-m"], f"--device={arguments.device}"
-    pytest = [*module, "pytest", "-q", "--tb=short", "-p", "xdist", "-p", "timeout", device]
-    pytest += [f"--numprocesses={arguments.jobs * 3 // 4}", "--dist=worksteal"]
+def pytest_chains(arguments: argparse.Namespace, build: Stage) -> list[list[Stage]]:
+    """The chains run side by side, and a chain's stages in turn."""
+    pytest = [sys.executable, "-m", "pytest", "-q", "-rfEs", "--tb=short", "-p", "xdist"]
+    pytest += ["-p", "timeout", f"--device={arguments.device}", "--dist=worksteal"]
     isolated = {
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "OMP_NUM_THREADS": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
     }
+
+    def stage(name: str, workers: int, tests: list[str]) -> Stage:
+        return Stage(name, [[*pytest, f"--numprocesses={workers}", *tests]], build, isolated)
+
+    def suite(name: str, workers: int) -> Stage:
+        return stage(name, workers, ["--device-tests-only", *SUITES[name]])
+
+    jobs = arguments.jobs
+    if arguments.tests:
+        return [[stage("pytest", jobs * 3 // 4, arguments.tests)]]
+    return [
+        [suite(name, jobs // 2) for name in ("gpu-only", "core", "models")],
+        [suite("distributed", jobs // 6)],  # Each worker has ranks of its own.
+        [stage("docs", 0, SUITES["docs"])],  # Lightning's snippets find the GPU themselves.
+    ]
+
+
+def program_stages(arguments: argparse.Namespace, build: Stage) -> tuple[Stage, Stage]:
+    module, device = [sys.executable, "-m"], f"--device={arguments.device}"
     size = "full" if arguments.device == "cuda" else "smoke"
     benchmark = [*module, "benchmarks", "--quick", device, "--size", size, "--out", arguments.out]
     return (
-        Stage("pytest", [[*pytest, *arguments.tests]], build, isolated),
-        Stage("python -m torchfp8", [[*module, "torchfp8", device]], build),
+        Stage("self-check", [[*module, "torchfp8", device]], build),
         Stage("benchmark", [benchmark], build),
     )
 
 
-def parse_arguments() -> argparse.Namespace:
+def plan(arguments: argparse.Namespace) -> list[Phase]:
+    """The chosen stages, after the builds that they need."""
+    # The tests are left out at first, so that a missing Catch2 costs only its own stages.
+    commands = cmake_commands(arguments.jobs, ["-DTORCHFP8_BUILD_TESTS=OFF"], "torchfp8", "_C")
+    build = Stage("build", [*commands, ["cmake", "--install", BUILD, "--prefix", ROOT]])
+    build_native, native = native_stages(arguments)
+    self_check, benchmark = program_stages(arguments, build)
+    tests = [[self_check], *([stage] for stage in native), *pytest_chains(arguments, build)]
+
+    chosen = {"pytest", build.name, *arguments.stages}
+    if any(stage.name in chosen for stage in native):
+        chosen.add(build_native.name)
+    phases = []
+    for chains, share in (
+        ([[build, build_native]], BUILD_SHARE),
+        (tests, TESTS_SHARE),
+        ([[benchmark]], BENCHMARK_SHARE),  # Alone on the GPU.
+    ):
+        kept = [[stage for stage in chain if stage.name in chosen] for chain in chains]
+        if any(kept):
+            phases.append(Phase([chain for chain in kept if chain], share))
+    return phases
+
+
+def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("tests", nargs="*", default=["tests"], help="what pytest runs; default: all")
+    add("tests", nargs="*", help="what pytest runs, in place of its usual stages")
+    add("--stages", nargs="+", choices=STAGES, default=STAGES, help="default: all")
     add("--device", choices=("cuda", "cpu"), default="cuda")
     add("--minutes", type=float, default=9, help="for all stages together; default: %(default)s")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     add("--out", type=lambda text: Path(text).absolute(), default=ROOT / "out/gpu-check")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     arguments.architecture = "9.0"
     if arguments.device == "cuda":
         import torch
@@ -196,25 +262,20 @@ def main() -> int:
     arguments.out.mkdir(parents=True, exist_ok=True)
     runner = Runner(prepare_environment(arguments.architecture), arguments.out / "log.txt")
 
-    # The tests are left out at first, so that a missing Catch2 costs only its own stages.
-    commands = cmake_commands(arguments.jobs, ["-DTORCHFP8_BUILD_TESTS=OFF"], "torchfp8", "_C")
-    build = Stage("build", [*commands, ["cmake", "--install", BUILD, "--prefix", ROOT]])
-    build_native, native = native_stages(arguments)
-    pytest, self_check, benchmark = python_stages(arguments, build)
-    phases = [
-        ([[build, build_native]], BUILD_ENDS),
-        ([[stage] for stage in (*native, pytest, self_check)], TESTS_END),
-        ([[benchmark]], BENCHMARK_ENDS),  # Alone on the GPU.
-    ]
-    for chains, share in phases:
-        runner.run_together(chains, began + share * 60 * arguments.minutes)
+    phases = plan(arguments)
+    seconds = USABLE_TIME * 60 * arguments.minutes / sum(phase.share for phase in phases)
+    deadline = began
+    for phase in phases:
+        deadline += phase.share * seconds
+        runner.run_together(phase.chains, deadline)
 
-    if benchmark.result != "not run":
-        print(f"\n{benchmark.output}")
-    stages = [stage for chains, _ in phases for chain in chains for stage in chain]
-    print(f"{'Stage':27}{'Result':10}{'Seconds':>8}  Last line")
+    stages = [stage for phase in phases for chain in phase.chains for stage in chain]
+    if stages[-1].name == "benchmark" and stages[-1].result != "not run":
+        print(f"\n{stages[-1].output}")
+    print(f"{'Stage':20}{'Result':10}{'Seconds':>8}{'Skipped':>8}  Last line")
     for stage in stages:
-        print(f"{stage.name:27}{stage.result:10}{stage.seconds:8.0f}  {stage.last_line()[:70]}")
+        figures = f"{stage.seconds:8.0f}{stage.count('skipped'):8}"
+        print(f"{stage.name:20}{stage.result:10}{figures}  {stage.last_line()[:70]}")
     print(f"{time.monotonic() - began:.0f} s on {arguments.device}. The whole log: {runner.log}")
     return int(any(stage.result != "ok" for stage in stages))
 

@@ -10,12 +10,23 @@ def pytest_addoption(parser):
         choices=["cpu", "cuda"],
         help="test one device; by default, all that are present",
     )
+    parser.addoption(
+        "--device-tests-only",
+        action="store_true",
+        help="leave out the tests that take no device, which a GPU would not change",
+    )
 
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         chosen = metafunc.config.getoption("--device")
         metafunc.parametrize("device", [chosen] if chosen else DEVICES)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device-tests-only"):
+        config.hook.pytest_deselected(items=[i for i in items if "device" not in i.fixturenames])
+        items[:] = [item for item in items if "device" in item.fixturenames]
 
 
 @pytest.fixture(autouse=True)
