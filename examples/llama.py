@@ -1,10 +1,12 @@
-"""A plain Llama-style decoder. Nothing in it knows about FP8."""
+"""A plain Llama-style decoder. All that it says of FP8 is where layers may share a cast."""
 
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+import torchfp8
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ def rotate(x: Tensor, rotary: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
 
 
+@torchfp8.allow_shared_casts
 class Attention(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -67,6 +70,7 @@ class Attention(nn.Module):
         return self.wo(mixed.transpose(1, 2).flatten(2))
 
 
+@torchfp8.allow_shared_casts
 class FeedForward(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -78,6 +82,7 @@ class FeedForward(nn.Module):
         return self.w2(F.silu(self.w1(x)) * self.w3(x))
 
 
+@torchfp8.allow_shared_casts
 class Block(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()

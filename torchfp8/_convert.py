@@ -6,18 +6,14 @@ from typing import TypeVar
 
 from torch import nn
 
-from torchfp8._conversion import classes as _classes
-from torchfp8._conversion import fusion as _fusion
-from torchfp8._conversion.sites import (
-    Layer,
-    default_exclusion,
-    linear_layers,
-    obstacle,
-    stored_weights,
-)
+from torchfp8._conversion import adapters, classes, sharing
+from torchfp8._conversion.fusion import forwards as fusion
+from torchfp8._conversion.selection import default_exclusion, obstacle
+from torchfp8._conversion.sites import Site, converted_sites, sites
 from torchfp8._nn.linear import Converted
-from torchfp8._nn.projection import ATTRIBUTE, Projection
 from torchfp8._recipe import Recipe, as_recipe
+from torchfp8._state.site_state import Cohort, SiteState, attribute_for
+from torchfp8._torch_compat import hooks_around, remove_forward_hook
 from torchfp8.distributed import _parallel
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -44,72 +40,83 @@ def convert_to_float8(
             Layers that it rejects stay as they are.
         fsdp_all_gather: Whether FSDP2 gathers the weights as FP8.
         fuse: Whether norms and SwiGLU MLPs hand their results to the next layer's cast.
+
+    Example:
+        model = torchfp8.convert_to_float8(model, "rowwise", fuse=True)
+        model(batch).loss.backward()
     """
     chosen = as_recipe(recipe)
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn is {filter_fn!r}. Pass a function of (module, name), or None.")
-    layers = [layer for layer in linear_layers(model) if _is_selected(layer, filter_fn)]
-    _parallel.check(model, {layer.names[0]: layer.module for layer in layers}, fsdp_all_gather)
-    if not layers:
+    if not isinstance(fsdp_all_gather, bool):
+        raise TypeError(f"fsdp_all_gather is {fsdp_all_gather!r}. Pass True or False.")
+    selected = [site for site in sites(model) if _is_selected(site, filter_fn)]
+    _parallel.check(model, selected, fsdp_all_gather)
+    if not selected:
         warnings.warn(
             f"No layer of this {type(model).__name__} was converted to FP8. "
             "print(torchfp8.summary(model)) gives the reasons.",
             stacklevel=2,
         )
-    for layer in layers:
-        _convert(layer, chosen)
-    _parallel.prepare(model, [layer.module for layer in layers], fsdp_all_gather)
-    _fusion.prepare(model, fuse)
+    for site in selected:
+        _convert(site, chosen)
+    cohort = Cohort()
+    for _, state in converted_sites(model):
+        state.join(cohort)
+    _parallel.prepare(model, selected, fsdp_all_gather)
+    sharing.remove(model)
+    if fuse:
+        fusion.fuse(model)
+    sharing.install(model)
     return model
 
 
 def convert_from_float8(model: Model) -> Model:
     """Undoes `convert_to_float8` in place, and returns `model`."""
-    layers = [layer for layer in linear_layers(model) if isinstance(layer.module, Converted)]
-    for layer in layers:
-        _check_restorable(layer)
-    _parallel.check_restorable(model)
-    _fusion.restore(model)
-    _parallel.restore(model)
-    for layer in layers:
-        _classes.from_float8(layer.module)
-        delattr(layer.module, ATTRIBUTE)
-        for parent, _ in layer.parents:
-            for key in _fast_path_blockers(parent):
-                del parent._forward_pre_hooks[key]
+    converted = [site for site, _ in converted_sites(model)]
+    for site in converted:
+        _check_restorable(site)
+    _parallel.check_restorable(model, converted)
+    sharing.remove(model)
+    fusion.unfuse(model)
+    _parallel.prepare(model, converted, fsdp_all_gather=False)
+    for site in converted:
+        classes.swap(site.module, classes.unswapped)
+        delattr(site.module, attribute_for(site.parameter))
+        for parent, _ in site.parents:
+            remove_forward_hook(parent, _block_fast_path)
     return model
 
 
-def _is_selected(layer: Layer, filter_fn: Filter | None) -> bool:
-    if obstacle(layer):
+def _is_selected(site: Site, filter_fn: Filter | None) -> bool:
+    if obstacle(site):
         return False
     if filter_fn is None:
-        return not any(default_exclusion(layer.module, name) for name in layer.names)
-    return all(filter_fn(layer.module, name) for name in layer.names)
+        return not default_exclusion(site)
+    return all(filter_fn(site.module, name) for name in site.module_names)
 
 
-def _convert(layer: Layer, recipe: Recipe) -> None:
-    module = layer.module
-    fresh = Projection(recipe, stored_weights(module)[0].device)
-    if not isinstance(module, Converted):
-        _classes.to_float8(module)
-        setattr(module, ATTRIBUTE, fresh)
-    elif module.recipe != recipe:
-        # The projection itself stays, as monitors and parallel styles hold on to it.
-        module._float8.recipe, module._float8.amax_state = recipe, fresh.amax_state
-    for parent, _ in layer.parents:
-        if isinstance(parent, nn.TransformerEncoderLayer) and not _fast_path_blockers(parent):
+def _convert(site: Site, recipe: Recipe) -> None:
+    state, device = site.state, site.stored_weights()[0].device
+    if state is None:
+        classes.swap(site.module, adapters.converted_class)
+        setattr(site.module, attribute_for(site.parameter), SiteState(recipe, device))
+    elif state.recipe != recipe:
+        state.set_recipe(recipe, device)
+    for parent, _ in site.parents:
+        is_encoder = isinstance(parent, nn.TransformerEncoderLayer)
+        if is_encoder and _block_fast_path not in hooks_around(parent):
             parent.register_forward_pre_hook(_block_fast_path)
 
 
-def _check_restorable(layer: Layer) -> None:
-    name, cls = layer.names[0] or "the model", _classes.original_class(layer.module)
+def _check_restorable(site: Site) -> None:
+    name, cls = site.name or "the model", classes.original_class(site.module)
     if issubclass(cls, Converted):
         raise TypeError(
             f"{name} is a {cls.__name__}, which has no high-precision class to return to. "
             "Derive it from nn.Linear and use convert_to_float8."
         )
-    if _classes.has_foreign_forward(layer.module):
+    if classes.has_foreign_forward(site.module):
         raise ValueError(
             f"the forward of {name} was replaced after conversion, and may hold the FP8 one. "
             "Remove it first, with `del layer.forward`."
@@ -118,7 +125,3 @@ def _check_restorable(layer: Layer) -> None:
 
 def _block_fast_path(module: nn.Module, args: object) -> None:
     """In eval, an encoder layer without hooks runs one fused kernel and calls no submodule."""
-
-
-def _fast_path_blockers(module: nn.Module) -> list[int]:
-    return [key for key, hook in module._forward_pre_hooks.items() if hook is _block_fast_path]

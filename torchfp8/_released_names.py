@@ -9,16 +9,22 @@ import importlib
 import pkgutil
 import sys
 import types
+from typing import Any
+
+import torch
+
+from torchfp8._state.site_state import AutocastStates, SiteState
+from torchfp8.distributed._parallel import ParallelSite
 
 MOVED = {
     "_autocast:autocast": "_state.autocast:autocast",
-    "_classes:_blank_converted": "_conversion.classes:_blank_converted",
-    "_fusion.forwards:Consumer": "_conversion.fusion.forwards:Consumer",
-    "_fusion.producers:_blank_fused": "_conversion.fusion.producers:_blank_fused",
-    "_fusion.scopes:_close": "_conversion.fusion.scopes:_close",
-    "_fusion.scopes:_open": "_conversion.fusion.scopes:_open",
+    "_classes:_blank_converted": "_conversion.adapters:blank_converted",
+    "_fusion.forwards:Consumer": "_released_names:Dropped",
+    "_fusion.producers:_blank_fused": "_conversion.fusion.forwards:blank_fused",
+    "_fusion.scopes:_close": "_conversion.sharing:released_scope_hook",
+    "_fusion.scopes:_open": "_conversion.sharing:released_scope_hook",
     "_history:AmaxState": "_state.history:AmaxState",
-    "_layers:large_enough": "_conversion.sites:large_enough",
+    "_layers:large_enough": "_conversion.selection:large_enough",
     "_linear:Float8Linear": "_nn.linear:Float8Linear",
     "_matmul:scaled_mm": "_tensor.matmul:scaled_mm",
     "_monitor:OperandRecord": "_diagnostics.monitor:OperandRecord",
@@ -26,13 +32,13 @@ MOVED = {
     "_monitor:_Tally": "_diagnostics.monitor:_Tally",
     "_monitor:monitor": "_diagnostics.monitor:monitor",
     "_parallel:precompute_scales": "distributed._parallel:precompute_scales",
-    "_projection:Projection": "_nn.projection:Projection",
+    "_projection:Projection": "_released_names:Projection",
     "_regions:Setting": "_state.regions:Setting",
     "_reuse:reuse_weights": "_conversion.reuse:reuse_weights",
     "_scaling_state:load_scaling_state_dict": "_conversion.scaling_state:load_scaling_state_dict",
     "_scaling_state:scaling_state_dict": "_conversion.scaling_state:scaling_state_dict",
-    "_sharing:Family": "distributed._parallel_state:Family",
-    "_sharing:Sharing": "distributed._parallel_state:Sharing",
+    "_sharing:Family": "_state.site_state:Cohort",
+    "_sharing:Sharing": "_released_names:Dropped",
     "_summary:LayerRecord": "_diagnostics.summary:LayerRecord",
     "_summary:Summary": "_diagnostics.summary:Summary",
     "_summary:summary": "_diagnostics.summary:summary",
@@ -44,6 +50,24 @@ MOVED = {
     "distributed._styles:Float8RowwiseParallel": "distributed:Float8RowwiseParallel",
     "distributed._styles:PrepareFloat8ModuleInput": "distributed:PrepareFloat8ModuleInput",
 }
+
+
+class Dropped:
+    """Takes the attributes of an object that nothing needs once it is loaded."""
+
+
+class Projection(SiteState):
+    """Becomes a SiteState as it loads."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        sharing, parallel = state.pop("sharing"), ParallelSite(self)
+        parallel.fp8_gather, parallel.scatter_dim = sharing.fp8_gather, sharing.scatter_dim
+        for_autocast = AutocastStates(torch.device("cpu"))
+        for name in [name for name in state if name.startswith("_autocast_state_")]:
+            setattr(for_autocast, name.replace("_autocast_state", "length"), state.pop(name))
+        added = {"cohort": sharing.family, "parallel": parallel, "for_autocast": for_autocast}
+        super().__setstate__(state | added)
+        self.__class__ = SiteState  # type: ignore[assignment]
 
 
 def install() -> None:

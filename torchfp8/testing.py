@@ -17,7 +17,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
-from torchfp8._nn.projection import projections
+from torchfp8._conversion.sites import converted_sites
 from torchfp8._state.history import OPERANDS
 from torchfp8.distributed._parallel import precompute_scales
 
@@ -166,15 +166,15 @@ class _Reference:
                 total = _cast(parameter.grad, self.policy.reduce_dtype)
                 dist.all_reduce(total, group=self.group)
                 master.grad = (total / dist.get_world_size(self.group)).to(master.dtype)
-        for _, _, projection in projections(self.model):
-            history, state = projection.recipe.history, projection.amax_state
+        for _, site in converted_sites(self.model):
+            history, state = site.recipe.history, site.amax_state
             if history is not None and state is not None and history.reduce_amax:
                 dist.all_reduce(state.pending[: len(OPERANDS)], dist.ReduceOp.MAX, self.group)
         return loss
 
 
 def _parallel_copy(model: nn.Module, parallelize: _Parallelize) -> nn.Module:
-    if not any(projections(model)):
+    if not converted_sites(model):
         raise ValueError(
             f"this {type(model).__name__} has no FP8 layer. Call convert_to_float8 first."
         )

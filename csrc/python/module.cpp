@@ -4,11 +4,31 @@
 
 #include "core/producer_job.h"
 #include "core/recipe.h"
-#include "ops/autograd/memo_control.h"
+#include "ops/autograd/cast_spec.h"
 #include "ops/support/node_position.h"
 #include "ops/support/queries.h"
 
 namespace py = pybind11;
+
+namespace {
+
+using Text = std::optional<std::string_view>;
+using SpecTexts = std::tuple<Text, Text, std::string_view>;
+
+// For the input, the weight and the output's gradient: each orientation's scaling, and the report.
+std::array<SpecTexts, 3> casts_for(std::string_view recipe, bool grad_input, bool grad_weight) {
+  const auto text = [](const std::optional<torchfp8::Scaling>& scaling) {
+    return scaling ? Text(to_text(*scaling)) : std::nullopt;
+  };
+  const auto texts = [&](const torchfp8::ops::CastSpec& spec) {
+    return SpecTexts{text(spec.rowwise), text(spec.colwise), spec.report()};
+  };
+  const auto casts =
+      torchfp8::ops::casts_for(torchfp8::parse_recipe(recipe), grad_input, grad_weight);
+  return {texts(casts.input), texts(casts.weight), texts(casts.grad_output)};
+}
+
+}  // namespace
 
 PYBIND11_MODULE(_C, module) {
   using torchfp8::ops::BuildInfo;
@@ -18,11 +38,7 @@ PYBIND11_MODULE(_C, module) {
       .def_readonly("cpu_kernels", &BuildInfo::cpu_kernels);
   module.def("build_info", &torchfp8::ops::build_info);
   module.def("route", &torchfp8::ops::route);
-  module.def("open_scope", &torchfp8::ops::open_scope);
-  module.def("close_scope", &torchfp8::ops::close_scope);
-  module.def("keep_weight_casts", &torchfp8::ops::keep_weight_casts);
-  module.def("drop_weight_casts", &torchfp8::ops::drop_weight_casts);
-  module.def("release_weight_casts", &torchfp8::ops::release_weight_casts);
+  module.def("casts_for", &casts_for);
   module.attr("WIDEST_NORM") = torchfp8::kWidestNorm;
   module.attr("NORM_WIDTH_MULTIPLE") = torchfp8::kNormWidthMultiple;
   module.def("next_node_position", &torchfp8::ops::next_node_position);

@@ -20,7 +20,7 @@ TIMEOUT_SECONDS = 240
 PRELOADED = [
     "torch._dynamo",
     "torch.distributed.checkpoint",
-    "torchfp8.distributed._entry",
+    "torchfp8.distributed._tp.linear",
     "torchfp8.distributed._fsdp.adoption",
     "torchfp8.testing",
     "pytest",

@@ -50,12 +50,12 @@ def test_bytes_on_the_wire(device, recipe, reshards):
     recorder = recorded_step(model, batches(device, 256, 1)[0])
     gathers = recorder.of("allgather")
     assert {each.dtype for each in gathers} == {torch.uint8}
-    regathers = reshards or recipe in ("rowwise", "rowwise_with_gw_hp", "mxfp8")
-    assert len(gathers) == (4 if regathers else 2), gathers
-    for in_backward in {False, regathers}:
+    orientations = 2 if recipe in ("rowwise", "rowwise_with_gw_hp", "mxfp8") else 1
+    assert len(gathers) == (4 if reshards else 2), gathers
+    for in_backward in {False, reshards}:
         sent = gathers + recorder.of("allreduce")
         size = sum(each.size for each in sent if each.in_backward == in_backward)
-        assert 1 <= size / (2 * 256 * 256) <= 1.05, (size, sent)
+        assert 1 <= size / (2 * 256 * 256 * orientations) <= 1.05, (size, sent)
 
 
 @pytest.mark.ranks(2)

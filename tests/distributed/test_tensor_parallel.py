@@ -386,4 +386,6 @@ def test_fsdp_with_tensor_parallelism_keeps_the_fp8_gather(device, recipe, hidde
             x for x in recorder.of("allgather") if x.ranks == tuple(mesh["dp"].mesh.tolist())
         ]
         assert [each.dtype for each in over_dp] == [torch.uint8] * 2
-        assert all(each.size <= 1.05 * 3 * width * hidden / 2 for each in over_dp), over_dp
+        orientations = 2 if recipe in ("rowwise", "rowwise_with_gw_hp", "mxfp8") else 1
+        weights = 3 * width * hidden / 2
+        assert all(each.size <= 1.05 * orientations * weights for each in over_dp), over_dp

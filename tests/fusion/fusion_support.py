@@ -23,6 +23,7 @@ class WrittenOutNorm(nn.Module):
         return normalized.type_as(x) * self.weight
 
 
+@torchfp8.allow_shared_casts
 class Mlp(nn.Module):
     def __init__(self, width=32, hidden=80):
         super().__init__()
@@ -34,6 +35,7 @@ class Mlp(nn.Module):
         return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
+@torchfp8.allow_shared_casts
 class Qkv(nn.Module):
     def __init__(self, width=32):
         super().__init__()
@@ -43,6 +45,7 @@ class Qkv(nn.Module):
         return self.q(x) + 2 * self.k(x) + 3 * self.v(x)
 
 
+@torchfp8.allow_shared_casts
 class Block(nn.Module):
     def __init__(self, norm=nn.RMSNorm, width=32):
         super().__init__()
@@ -64,6 +67,14 @@ def without_sharing(model, recipe="tensorwise"):
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
             torchfp8.convert_to_float8(layer, recipe)
+    return model
+
+
+def hooked_everywhere(model):
+    """Nothing passes between modules that have a hook, so each layer measures for itself."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            module.register_forward_pre_hook(lambda *_: None)
     return model
 
 

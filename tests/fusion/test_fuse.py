@@ -12,6 +12,7 @@ from fusion_support import (
     WrittenOutNorm,
     assert_identical,
     converted,
+    hooked_everywhere,
     largest_error,
     results,
 )
@@ -19,7 +20,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchfp8
-from torchfp8._conversion.fusion import scopes
 
 SHAPE, HIDDEN = (3, 16, 32), (3, 16, 80)
 HIGH_PRECISION = torchfp8.Recipe(None, None, None)
@@ -65,7 +65,7 @@ def test_a_norm_keeps_its_dtype_and_roundings(device, dtype, norm, autocast):
 def test_reported_amaxes_give_the_results_of_measured_ones(device, recipe):
     model = Block().to(device, torch.bfloat16)
     handed, measured = (converted(model, recipe, fuse=True) for _ in range(2))
-    scopes.remove(measured)
+    hooked_everywhere(measured)
     for _ in range(2):
         x = torch.randn(SHAPE, device=device, dtype=torch.bfloat16)
         assert_identical(results(handed, x), results(measured, x))
@@ -120,7 +120,7 @@ def test_an_amax_is_dropped_when_its_tensor_changes(device, where, hook):
     model, x = Block().to(device), torch.randn(SHAPE, device=device)
     model.get_submodule(where).register_forward_hook(hook)
     handed, measured = (converted(model, fuse=True) for _ in range(2))
-    scopes.remove(measured)
+    hooked_everywhere(measured)
     assert_identical(results(handed, x), results(measured, x))
 
 

@@ -39,7 +39,7 @@ def test_norms_match_torch_in_double(device, dtype, shape, kind):
         return F.layer_norm(x, shape[-1:], weight, bias, 1e-5)
 
     def fused(x, weight, bias):
-        return ops._norm(x, weight, bias, 1e-5, "layer" in kind, torch.float32, "none")
+        return ops._norm(x, weight, bias, 1e-5, "layer" in kind, torch.float32, "none")[0]
 
     actual = with_gradients(fused, grad, x, weight, bias)
     assert {each.dtype for each in actual} == {dtype}
@@ -51,7 +51,7 @@ def test_norms_match_torch_in_double(device, dtype, shape, kind):
 @pytest.mark.parametrize("shape", [(5,), (3, 5, 67), (130, 1032)])
 def test_swiglu_matches_torch_in_double(device, dtype, shape):
     gate, up, grad = (4 * torch.randn(3, *shape, device=device)).to(dtype)
-    actual = with_gradients(lambda g, u: ops._swiglu(g, u, "none", "none"), grad, gate, up)
+    actual = with_gradients(lambda g, u: ops._swiglu(g, u, "none")[0], grad, gate, up)
     reference = with_gradients(lambda g, u: F.silu(g) * u, grad, *doubled(gate, up))
     assert largest_error(actual, reference) < TOLERANCE[dtype]
 
@@ -98,8 +98,8 @@ def test_no_tokens(device):
     x, weight = torch.empty(0, 16, device=device), torch.ones(16, device=device)
 
     def both(x, weight):
-        y = ops._norm(x, weight, None, 1e-5, False, torch.float32, "lines")
-        return ops._swiglu(y, x, "tensor", "tensor")
+        y = ops._norm(x, weight, None, 1e-5, False, torch.float32, "lines")[0]
+        return ops._swiglu(y, x, "tensor")[0]
 
     output, grad_x, grad_weight = with_gradients(both, x, x, weight)
     assert output.shape == grad_x.shape == x.shape
@@ -122,7 +122,7 @@ def test_opcheck(device, report):
         calls += [
             (ops._norm_backward, (grad, x, weight, statistics, True, True, True)),
             (ops._norm, (leaves[0], *leaves[2:], *settings)),
-            (ops._swiglu, (*leaves[:2], report, report)),
+            (ops._swiglu, (*leaves[:2], report)),
         ]
     for operator, arguments in calls:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}

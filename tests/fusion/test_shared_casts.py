@@ -1,12 +1,16 @@
+import contextlib
 import copy
 import gc
 import pickle
+import random
 import weakref
+from functools import partial
 
 import pytest
 import torch
 from fusion_support import (
     PRESETS,
+    Block,
     Qkv,
     Reads,
     assert_identical,
@@ -18,7 +22,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torchfp8
 
@@ -90,18 +94,25 @@ class Changes(Qkv):
         return self.q(x) + self.k(self.change(x))
 
 
-class InPlace(Changes):
+@torchfp8.allow_shared_casts
+class VouchedChanges(Qkv):
+    def forward(self, x):
+        x = x.clone()
+        return self.q(x) + self.k(self.change(x))
+
+
+class InPlace(VouchedChanges):
     def change(self, x):
         return x.mul_(3)
 
 
-class ThroughAView(Changes):
+class ThroughAView(VouchedChanges):
     def change(self, x):
         x[1].add_(5)
         return x
 
 
-class ThroughDetach(Changes):
+class ThroughDetach(VouchedChanges):
     def change(self, x):
         x.detach().mul_(3)
         return x
@@ -120,11 +131,12 @@ class ThroughNumpy(Changes):
         return x
 
 
-class OtherLayout(Changes):
+class OtherLayout(VouchedChanges):
     def change(self, x):
         return x.as_strided(x.shape, (1, 3, 48))
 
 
+@torchfp8.allow_shared_casts
 class FreedAndReallocated(Qkv):
     def forward(self, x):
         return self.q(x + 1) + self.k(x + 2) + self.v(x + 3)
@@ -172,6 +184,7 @@ def test_siblings_with_other_recipes_or_needs_get_their_own_casts(device):
     assert_identical(results(shared, x), results(apart, x))
 
 
+@torchfp8.allow_shared_casts
 class Fails(Qkv):
     def forward(self, x):
         self.q(x)
@@ -203,6 +216,7 @@ def test_no_tensor_outlives_the_call(device, kind):
     assert storage.expired()
 
 
+@torchfp8.allow_shared_casts
 class CheckpointsOne(Qkv):
     reentrant = False
 
@@ -221,18 +235,182 @@ def test_a_checkpoint_among_siblings(device, recipe, reentrant):
         assert_identical(results(shared, x), results(apart, x))
 
 
-def test_copies_share_too_and_converting_back_leaves_no_hook(device):
+def test_copies_share_too_and_converting_back_restores_the_class(device):
     model, x = converted(Qkv().to(device)), torch.randn(SHAPE, device=device)
     torchfp8.convert_to_float8(model)
-    assert len(model._forward_pre_hooks) == len(model._forward_hooks) == 1
+    assert type(model).__name__ == "Qkv"
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert len(fp8_storages_saved_by(twin, x)) == 1
-        torchfp8.convert_from_float8(twin)
-        assert not twin._forward_pre_hooks
-        assert not twin._forward_hooks
-        assert not twin._forward_hooks_always_called
+        assert type(torchfp8.convert_from_float8(twin)) is Qkv
 
 
-def test_a_chain_of_layers_gets_no_hooks():
-    model = converted(nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)))
-    assert not model._forward_pre_hooks
+def test_a_chain_of_layers_keeps_its_class():
+    assert type(converted(nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)))) is nn.Sequential
+
+
+class Unvouched(Qkv):
+    def forward(self, x):
+        return self.q(x) + self.k(x) + self.v(x)
+
+
+def sharing_of(model):
+    return [record.shares_in for record in torchfp8.summary(model)]
+
+
+def test_only_a_forward_that_was_vouched_for_shares_and_summary_shows_which():
+    class Inherits(Qkv):
+        pass
+
+    x = torch.randn(SHAPE)
+    for kind, copies, parent in ((Unvouched, 3, None), (Inherits, 1, "Inherits")):
+        model = converted(kind())
+        assert len(fp8_storages_saved_by(model, x)) == copies
+        assert sharing_of(model) == [parent] * 3
+    assert "shares casts in Inherits" in str(torchfp8.summary(model))
+    with pytest.raises(TypeError, match="cls is a Qkv"):
+        torchfp8.allow_shared_casts(Qkv())
+
+
+def writing_forward(self, x):
+    first = self.q(x)
+    through_data(x)
+    return first + self.k(x)
+
+
+def patch_the_class(model):
+    type(model).__mro__[-3].forward = writing_forward
+
+
+def patch_the_instance(model):
+    model.forward = partial(writing_forward, model)
+
+
+def patch_a_layer(model):
+    inner = model.k.forward
+    model.k.forward = lambda x: (through_data(x), inner(x))[1]
+
+
+def hook_a_layer(model):
+    model.q.register_forward_hook(lambda module, args, output: through_data(args[0]))
+
+
+@pytest.mark.parametrize(
+    "patch", [patch_the_class, patch_the_instance, patch_a_layer, hook_a_layer]
+)
+def test_code_that_comes_after_conversion_is_not_trusted(patch):
+    @torchfp8.allow_shared_casts
+    class Own(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k = nn.Linear(32, 32), nn.Linear(32, 32)
+
+        def forward(self, x):
+            return self.q(x) + self.k(x)
+
+    model, x = Own(), torch.randn(SHAPE)
+    shared, apart = converted(model), without_sharing(model)
+    assert sharing_of(shared) == ["Own"] * 2
+    for each in (shared, apart):
+        patch(each)
+    assert_identical(shared(x.clone()), apart(x.clone()))
+    assert sharing_of(shared) == [None] * 2
+
+
+def test_a_global_hook_is_not_trusted():
+    def write(module, args):
+        if isinstance(module, nn.Linear):
+            through_data(args[0])
+
+    model, x = Qkv(), torch.randn(SHAPE)
+    shared, apart = converted(model), without_sharing(model)
+    with nn.modules.module.register_module_forward_pre_hook(write):
+        assert_identical(shared(x.clone()), apart(x.clone()))
+
+
+@torchfp8.allow_shared_casts
+class Interrupted(Qkv):
+    def forward(self, x):
+        self.q(x)
+        raise KeyboardInterrupt
+
+
+def test_an_interrupt_leaves_nothing_open():
+    model, x = converted(Interrupted()), torch.randn(SHAPE)
+    with pytest.raises(KeyboardInterrupt):
+        model(x)
+    model.q(x)
+    through_data(x)
+    assert_identical(model.k(x), model.k(x.clone()))
+
+
+@torchfp8.allow_shared_casts
+class Attends(Qkv):
+    def forward(self, x, context, used):
+        outputs = self.q(x), self.k(context), self.v(context)
+        return sum(output for output, is_used in zip(outputs, used, strict=True) if is_used)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_delayed_layer_is_scaled_by_its_own_history(device, seed):
+    """Siblings see equal or other inputs, run alone, lose their gradient, and are restored."""
+    draw = random.Random(seed)
+    model, recipe = Attends().to(device), torchfp8.Recipe.delayed(amax_history_len=3)
+    shared, apart = converted(model, recipe), without_sharing(model, recipe)
+    states = [torchfp8.scaling_state_dict(apart)]
+    for _ in range(14):
+        x, other = (torch.randn(SHAPE, device=device) * 4 ** draw.uniform(-2, 2) for _ in range(2))
+        event = draw.choice(["step"] * 5 + ["cross", "alone", "unused", "restore"])
+        used = [True, event != "unused", True]
+        outcomes = []
+        for each in (shared, apart):
+            if event == "alone":
+                each.k(other).sum().backward()
+            elif event == "restore":
+                torchfp8.load_scaling_state_dict(each, states[len(states) // 2])
+            outcomes.append(each(x, other if event == "cross" else x, used))
+            outcomes[-1].sum().backward()
+        assert_identical(*outcomes)
+        states.append(torchfp8.scaling_state_dict(apart))
+
+
+def test_delayed_siblings_read_their_history_once_and_agree_with_compiled_ones(device, monkeypatch):
+    torch._dynamo.reset()
+    model = Qkv().to(device)
+    eager, compiled = converted(model, "delayed"), converted(model, "delayed")
+    forward = torch.compile(compiled, backend="aot_eager", fullgraph=True)
+    for step in range(3):
+        x = torch.randn(SHAPE, device=device) * (3 - step)
+        expected = results(compiled, x, forward)[:1]
+        with monkeypatch.context() as patch, Reads() as reads:
+            if step:
+                patch.setattr(torch.Tensor, "tolist", None)
+            assert_identical(results(eager, x)[:1], expected)
+        assert reads.casts[SHAPE] == 1 + 3  # The input, and each output's gradient.
+
+
+@torchfp8.allow_shared_casts
+class CheckpointsAMethod(Qkv):
+    def inner(self, x):
+        return self.q(x) * self.k(x)
+
+    def forward(self, x):
+        return self.v(x) + saving_casts(self.inner, x)
+
+
+def saving_casts(function, x):
+    saved = [torch.ops.torchfp8.quantize.default, torch.ops.torchfp8._amax_candidates.default]
+    contexts = partial(create_selective_checkpoint_contexts, saved)
+    return checkpoint(function, x, use_reentrant=False, context_fn=contexts)
+
+
+@pytest.mark.parametrize("reuses", [False, True])
+@pytest.mark.parametrize("where", ["around the scope", "inside it", "around fused modules"])
+def test_selective_checkpointing_gives_the_same_gradients(device, where, reuses):
+    kind = {"inside it": CheckpointsAMethod, "around the scope": Qkv}.get(where, Block)
+    model, x = converted(kind().to(device), fuse=kind is Block), torch.randn(SHAPE, device=device)
+    call = model if kind is CheckpointsAMethod else partial(saving_casts, model)
+    plain = (lambda x: model.v(x) + model.inner(x)) if kind is CheckpointsAMethod else model
+    expected = results(model, x, plain)
+    with torchfp8.reuse_weights(model) if reuses else contextlib.nullcontext():
+        for _ in range(2):
+            assert_identical(results(model, x, call), expected)

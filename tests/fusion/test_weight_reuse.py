@@ -91,3 +91,60 @@ def test_the_casts_are_freed_when_the_block_ends(device):
 def test_an_unconverted_model_is_refused():
     with pytest.raises(ValueError, match="convert_to_float8"), torchfp8.reuse_weights(nn.ReLU()):
         pass
+
+
+class PerturbsThenCalls(torch.optim.Optimizer):
+    def step(self, closure):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.add_(0.1)
+        return closure()
+
+
+def test_an_optimizers_closure_sees_the_present_weights(device):
+    layer, x = layer_pair(device)[0], torch.randn(20, 32, device=device)
+    with torchfp8.reuse_weights(layer):
+        layer(x)
+        inside = PerturbsThenCalls(layer.parameters(), {}).step(lambda: layer(x))
+        after = layer(x)
+    assert_identical([inside, after], [layer(x)] * 2)
+
+
+def test_a_step_leaves_other_and_frozen_weights_alone(device):
+    model = converted(nn.Sequential(*(nn.Linear(n, n + 16) for n in (32, 48, 64))).to(device))
+    model[2].requires_grad_(False)
+    optimizer = torch.optim.SGD([*model[0].parameters(), *model[2].parameters()])
+    x = torch.randn(20, 32, device=device)
+    with torchfp8.reuse_weights(model), Reads() as reads:
+        for _ in range(3):
+            results(model, x)
+            optimizer.step()
+    assert [reads.casts[tuple(layer.weight.shape)] for layer in model] == [3, 1, 1]
+
+
+def test_a_step_of_master_copies_drops_the_casts(device):
+    layer, x = layer_pair(device)[0], torch.randn(20, 32, device=device)
+    optimizer = torch.optim.SGD([layer.weight.detach().clone().requires_grad_()])
+    with torchfp8.reuse_weights(layer):
+        layer(x)
+        optimizer.step()
+        layer.weight.data.mul_(2)
+        actual = layer(x)
+    assert_identical(actual, layer(x))
+
+
+def test_a_graph_that_outlives_its_backward_holds_no_cast(device):
+    layer, casts = layer_pair(device)[0], []
+
+    class NoteCasts(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func is torch.ops.torchfp8.quantize.default and args[0].shape == WEIGHT:
+                casts.append(StorageWeakRef(result[2].untyped_storage()))
+            return result
+
+    with torchfp8.reuse_weights(layer), NoteCasts():
+        loss = layer(torch.randn(20, 32, device=device, requires_grad=True)).sum()
+    loss.backward(retain_graph=True)
+    assert not casts[0].expired()
+    loss.backward()
+    assert casts[0].expired()

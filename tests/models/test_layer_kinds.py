@@ -269,6 +269,35 @@ def test_a_layer_whose_parent_only_reads_its_weight_is_skipped():
     assert reasons(model)["read"] == "Parent reads its weight without calling it"
 
 
+def scale_by(parent, x):
+    return x * parent.read.weight[0]
+
+
+def apply_layer(parent, x):
+    return parent.both(x)
+
+
+class UsesHelpers(Parent):
+    def forward(self, x):
+        return apply_layer(self, scale_by(self, x)) @ self.both.weight
+
+
+def test_a_function_that_is_given_the_parent_is_read_too():
+    found = reasons(converted_copy(UsesHelpers()))
+    assert (found["read"], found["both"]) == (
+        "UsesHelpers reads its weight without calling it",
+        None,
+    )
+
+
+def test_a_subclass_is_read_as_it_is_now(monkeypatch):
+    x = torch.randn(8, 32)
+    converted_copy(CallsSuper(32, 16))
+    monkeypatch.setattr(CallsSuper, "forward", CallsFunctional.forward)
+    layer = converted_copy(CallsSuper(32, 16))
+    assert_same(layer(x), fp8_linear(x, layer.weight, layer.bias).tanh())
+
+
 def test_a_second_parent_may_call_the_layer():
     parent = Parent()
     assert "0.read" in converted_names(converted_copy(nn.Sequential(parent, parent.read)))

@@ -4,7 +4,9 @@ from model_helpers import converted_copy, mlp
 from torch import nn
 
 import torchfp8
-from torchfp8 import Recipe, _summary
+from torchfp8 import Recipe
+from torchfp8._native import _C
+from torchfp8.distributed._parallel_state import ParallelState
 
 
 def test_a_record_has_shape_recipe_and_route(device):
@@ -29,8 +31,8 @@ def test_differing_routes_and_the_gather_are_shown(monkeypatch):
     def route(device, a, b):
         return "cuBLASLt" if a == b else "emulated"
 
-    monkeypatch.setattr(_summary._C, "route", route)
-    monkeypatch.setattr(_summary._parallel, "gather_note", lambda module: "gathered so")
+    monkeypatch.setattr(_C, "route", route)
+    monkeypatch.setattr(ParallelState, "gather_note", lambda module: "gathered so")
     summary = torchfp8.summary(converted_copy(nn.Linear(16, 16), "rowwise_with_gw_hp"))
     assert summary[0].route == "cuBLASLt, emulated"
     assert "output: cuBLASLt; grad_input: emulated; gathered so" in str(summary)

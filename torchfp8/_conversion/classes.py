@@ -1,61 +1,63 @@
-"""Swaps a layer's class for its FP8 counterpart, and back. The object stays the same."""
+"""Swaps a module's class for a subclass of it, and back. The object stays the same."""
 
+import functools
 import inspect
 import sys
 import types
 from collections.abc import Callable
-from functools import cache
 from typing import Any, SupportsIndex
 
+import torch
 from torch import nn
 
-from torchfp8._conversion.source import reached_from_forward
-from torchfp8._nn.linear import (
-    Conv1DForward,
-    Converted,
-    FalconForward,
-    Float8Linear,
-    RedirectedForward,
-)
+from torchfp8._nn.linear import Float8Linear
 
-# The classes whose arithmetic is known, by name so that transformers need not be imported.
-FP8_FORWARDS: dict[str, type[Converted]] = {
-    "torch.nn.modules.linear.Linear": Float8Linear,
-    "transformers.pytorch_utils.Conv1D": Conv1DForward,
-    "transformers.models.falcon.modeling_falcon.FalconLinear": FalconForward,
-}
 ORIGINAL = "_float8_original"
 
 
-def known_base(cls: type) -> type | None:
-    """The nearest base of `cls` that has an FP8 forward."""
-    return next((base for base in cls.__mro__ if _full_name(base) in FP8_FORWARDS), None)
+def subclass(
+    original: type, name: str, bases: tuple[type, ...], blank: Callable[[type], object]
+) -> Any:
+    """A class to swap for `original`. `blank(original)` makes an empty instance for a pickle."""
+
+    def reduce(module: nn.Module, protocol: SupportsIndex) -> Any:
+        reduced: Any = original.__reduce_ex__(module, protocol)  # type: ignore[call-arg, arg-type]
+        if type(module) is made and reduced[1][:1] == (made,):  # It cannot be imported.
+            return (blank, (original,), *reduced[2:])
+        return reduced
+
+    made = type(name, bases, {ORIGINAL: original, "__reduce_ex__": reduce, "__module__": __name__})
+    return made
 
 
-def is_transposed(module: nn.Module) -> bool:
-    return not isinstance(module, nn.Linear)
+def wrap_forward(
+    cls: Any, around: Callable[[Any, Callable[[], Any], tuple[Any, ...]], Any]
+) -> None:
+    """Has an eager call run `around(module, run the inherited forward, all of its arguments)`.
+
+    Compiled code runs the inherited forward alone, and leaves sharing and fusing to the compiler.
+    """
+
+    @functools.wraps(cls.forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        inherited = super(cls, self).forward
+        if torch.compiler.is_compiling():
+            return inherited(*args, **kwargs)
+        return around(self, lambda: inherited(*args, **kwargs), (*args, *kwargs.values()))
+
+    # Dynamo limits the compilations of each code object, so each class gets its own.
+    forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
+    cls.forward = forward
 
 
-def original_class(module: nn.Module) -> type:
+def original_class(module: nn.Module) -> Any:
     """The class that the module had before conversion, parametrization and sharding."""
     cls: type = type(module)
-    while _is_torch_wrapper(cls):
-        cls = cls.__bases__[-1]
-    return _unconverted(cls)
+    return _original_of(cls)
 
 
-def inherits_gemm(cls: Any) -> bool:
-    """Whether the forward of `cls` is, or calls, that of its known base."""
-    base: Any = known_base(cls)
-    return cls.forward is base.forward or base.forward in reached_from_forward(cls)
-
-
-def calls_functional_linear(cls: type) -> bool:
-    """Whether a forward of the subclass's own applies `F.linear` to `self.weight`."""
-    return any(
-        usage is not None and usage.applies_linear_to_weight and method is not nn.Linear.forward
-        for method, usage in reached_from_forward(cls).items()
-    )
+def unswapped(cls: type) -> type:
+    return nn.Linear if cls is Float8Linear else vars(cls).get(ORIGINAL, cls)
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
@@ -74,14 +76,6 @@ def wraps_class_forward(module: nn.Module) -> bool:
         inspect.unwrap(type(module).forward),
         types.MethodType(type(module).forward, module),
     )
-
-
-def to_float8(module: nn.Module) -> None:
-    swap(module, _converted)
-
-
-def from_float8(module: nn.Module) -> None:
-    swap(module, _unconverted)
 
 
 def swap(module: nn.Module, counterpart: Callable[[type], type]) -> None:
@@ -116,41 +110,10 @@ def _is_torch_wrapper(cls: type) -> bool:
     )
 
 
-@cache
-def _converted(cls: type) -> type:
-    if issubclass(cls, Converted):
-        return cls
-    if cls is nn.Linear:
-        return Float8Linear
-    base = known_base(cls)
-    assert base is not None
-    bases: tuple[type, ...]
-    if cls is base:
-        bases = (FP8_FORWARDS[_full_name(cls)], cls)
-    else:
-        # The subclass comes first, so it keeps its forward and its `super()` leads to FP8.
-        bases = (cls, _converted(base))
-        if calls_functional_linear(cls):
-            bases = (RedirectedForward, *bases)
-    members = {ORIGINAL: cls, "__reduce_ex__": _reduce, "__module__": __name__}
-    return type(f"Float8{cls.__name__}", bases, members)
-
-
-def _unconverted(cls: type) -> type:
-    return nn.Linear if cls is Float8Linear else vars(cls).get(ORIGINAL, cls)
-
-
-def _reduce(module: nn.Module, protocol: SupportsIndex) -> Any:
-    """Pickles by the original class, because the converted one cannot be imported."""
-    original = getattr(module, ORIGINAL)
-    reduced = original.__reduce_ex__(module, protocol)
-    if ORIGINAL in vars(type(module)) and reduced[1][:1] == (type(module),):
-        return (_blank_converted, (original,), *reduced[2:])
-    return reduced
-
-
-def _blank_converted(original: type) -> Any:
-    return object.__new__(_converted(original))
+@functools.lru_cache(maxsize=1024)
+def _original_of(cls: type) -> type:
+    inner = cls.__bases__[-1] if _is_torch_wrapper(cls) else unswapped(cls)
+    return cls if inner is cls else _original_of(inner)
 
 
 def _is_class_forward(module: nn.Module, value: Any) -> bool:
@@ -159,7 +122,3 @@ def _is_class_forward(module: nn.Module, value: Any) -> bool:
         and value.__self__ is module
         and value.__func__ is type(module).forward
     )
-
-
-def _full_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"

@@ -3,38 +3,70 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
-from torchfp8._native import _C
-from torchfp8._nn.projection import projections
+from torchfp8._conversion.sites import Site, converted_sites
+from torchfp8._state.reuse import ReusedWeight
 
 
 @contextmanager
 def reuse_weights(model: nn.Module) -> Iterator[None]:
     """Casts each weight of `model` once within the block, instead of twice for each microbatch.
 
-    It costs two bytes for each weight until the block ends. A weight is cast anew after any
-    in-place change or optimizer step. A write through `.data` outside an optimizer cannot be
-    seen, so make it outside the block. Compiled, sharded and parametrized layers cast as usual.
+    It costs two bytes for each weight until the block ends. A weight is cast anew after an in-place
+    operator, a replacement or a step of its optimizer. Nothing shows a collective that writes it
+    in place, or a write through `.data` outside that step, so make those outside the block.
+    Compiled, sharded, parametrized and selectively checkpointed layers cast as usual.
+
+    Example:
+        with torchfp8.reuse_weights(model):
+            for microbatch in microbatches:
+                model(microbatch).loss.backward()
     """
-    # Held here, no storage's address can pass to another while it serves as a key.
-    storages = [
-        parameter.untyped_storage()
-        for _, module, _ in projections(model)
-        for parameter in module.parameters(recurse=False)
-        if type(parameter) is nn.Parameter and parameter.dim() == 2
-    ]
-    if not storages:
+    plain = [(site, state) for site, state in converted_sites(model) if _is_plain(site)]
+    if not plain:
         raise ValueError(
             f"this {type(model).__name__} has no FP8 layer with a plain weight to reuse. "
             "Call convert_to_float8 first; under FSDP2 or tensor parallel, leave reuse_weights out."
         )
-    keys = [storage._cdata for storage in storages]
-    _C.keep_weight_casts(keys)
+    # An outer block keeps its own.
+    kept = [(site, state, ReusedWeight()) for site, state in plain if state.reuse is None]
+
+    # Fused optimizers, and those that write to `.data`, leave versions as they were.
+    def before_step(optimizer: Optimizer, *_: object) -> None:
+        stepped = [x for group in optimizer.param_groups for x in group["params"]]
+        storages = {x.untyped_storage() for x in stepped if x.layout == torch.strided}
+        # Tensors that are no parameters are master copies, and nothing says of which weights.
+        has_copies = not all(isinstance(x, nn.Parameter) for x in stepped)
+        for site, _state, reused in kept:
+            weight: Tensor = getattr(site.module, site.parameter)
+            trains = weight.requires_grad or weight.grad is not None
+            if trains and (has_copies or weight.untyped_storage() in storages):
+                reused.pause_for(optimizer)
+
+    def after_step(optimizer: Optimizer, *_: object) -> None:
+        for _site, _state, reused in kept:
+            reused.resume_after(optimizer)
+
     try:
-        # Fused optimizers, and those that write to `.data`, leave versions as they were.
-        with register_optimizer_step_post_hook(lambda *_: _C.drop_weight_casts()):
+        for _, state, reused in kept:
+            state.reuse = reused
+        with (
+            register_optimizer_step_pre_hook(before_step),
+            register_optimizer_step_post_hook(after_step),
+        ):
             yield
     finally:
-        _C.release_weight_casts(keys)
+        for _, state, _ in kept:
+            state.reuse = None
+
+
+def _is_plain(site: Site) -> bool:
+    own = dict(site.module.named_parameters(recurse=False))
+    return type(own.get(site.parameter)) is nn.Parameter

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from torchfp8._nn.projection import Projection, projections
+from torchfp8._conversion.sites import converted_sites
 from torchfp8._recipe import LONGEST_HISTORY
 from torchfp8._state.history import OPERANDS, AmaxState
+from torchfp8._state.site_state import SiteState
 
 FORMAT_VERSION = 1
 VERSION_KEY = "format_version"
@@ -25,11 +26,11 @@ def scaling_state_dict(model: nn.Module) -> dict[str, Tensor]:
     Save it beside the model's and the optimizer's state to resume a run exactly.
     """
     result = {VERSION_KEY: torch.tensor(FORMAT_VERSION, device="cpu")}
-    for name, projection in _layers(model).items():
-        for state in projection.amax_states():
+    for name, layer in _layers(model).items():
+        for state in layer.amax_states():
             history = state.settled_history().cpu()
-            if state is projection.amax_state or history.any():
-                result[_key(name, projection, state)] = history
+            if state is layer.amax_state or history.any():
+                result[_key(name, layer, state)] = history
     return result
 
 
@@ -38,9 +39,9 @@ def load_scaling_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> No
     layers = _layers(model)
     _check_version(state)
     lengths = {
-        _key(name, projection, projection.amax_state): len(projection.amax_state.history)
-        for name, projection in layers.items()
-        if projection.amax_state is not None
+        _key(name, layer, layer.amax_state): len(layer.amax_state.history)
+        for name, layer in layers.items()
+        if layer.amax_state is not None
     }
     for_autocast = []
     for key in state:
@@ -51,38 +52,32 @@ def load_scaling_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> No
     _check_histories(state, lengths)
 
     for layer, length in for_autocast:
-        layer.autocast_state(length, _device_of(model))
-    for name, projection in layers.items():
-        for target in projection.amax_states():
-            target.restore(state.get(_key(name, projection, target)))
+        layer.autocast_state(length)
+    for name, layer in layers.items():
+        for target in layer.amax_states():
+            target.restore(state.get(_key(name, layer, target)))
 
 
-def _layers(model: nn.Module) -> dict[str, Projection]:
-    """The projections, by the names that they would have without wrappers."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}. Pass an nn.Module.")
-    modules = dict(model.named_modules())
+def _layers(model: nn.Module) -> dict[str, SiteState]:
+    """The sites' states, by the names that they would have without wrappers."""
+    converted, modules = converted_sites(model), dict(model.named_modules())
     layers = {}
-    for name, _, projection in projections(model):
-        parts = name.split(".")
+    for site, layer in converted:
+        parts = site.name.split(".")
         kept = (
             part
             for depth, part in enumerate(parts)
             if part not in _WRAPPED
             and not isinstance(modules.get(".".join(parts[:depth])), _DATA_PARALLEL)
         )
-        layers[".".join(kept)] = projection
+        layers[".".join(kept)] = layer
     return layers
 
 
-def _key(name: str, projection: Projection, state: AmaxState) -> str:
-    is_own = state is projection.amax_state
+def _key(name: str, layer: SiteState, state: AmaxState) -> str:
+    is_own = state is layer.amax_state
     leaf = _OWN_KEY if is_own else f"autocast_{_OWN_KEY}_{len(state.history)}"
     return f"{name}.{leaf}" if name else leaf
-
-
-def _device_of(model: nn.Module) -> torch.device:
-    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
 
 def _check_version(state: Mapping[str, Tensor]) -> None:

@@ -3,8 +3,8 @@
 import ast
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 # An attribute path from `self`: ("proj", "weight") is `self.proj.weight`, and () is `self`.
@@ -20,6 +20,8 @@ class Usage(ast.NodeVisitor):
     self_name: str
     paths: set[Path] = field(default_factory=set)
     super_methods: set[str] = field(default_factory=set)
+    #: The global functions that it gives `self` as their first argument.
+    helpers: set[str] = field(default_factory=set)
     applies_linear_to_weight: bool = False
 
     def visit_Name(self, node: ast.Name) -> None:
@@ -51,10 +53,15 @@ class Usage(ast.NodeVisitor):
         takes_weight = any(ast.unparse(w) == f"{self.self_name}.weight" for w in weights)
         if (is_linear and takes_weight) or callee[-2:] == ["Linear", "forward"]:
             self.applies_linear_to_weight = True
-        self.generic_visit(node)
+        takes_self = bool(node.args) and ast.unparse(node.args[0]) == self.self_name
+        if takes_self and isinstance(node.func, ast.Name):
+            self.helpers.add(node.func.id)
+            for argument in (*node.args[1:], *node.keywords):
+                self.visit(argument)
+        else:
+            self.generic_visit(node)
 
 
-@cache
 def reached_from_forward(cls: type) -> dict[Callable[..., Any], Usage | None]:
     """The methods that `cls.forward` may run. One whose source is unavailable maps to None."""
     reached: dict[Callable[..., Any], Usage | None] = {}
@@ -64,15 +71,24 @@ def reached_from_forward(cls: type) -> dict[Callable[..., Any], Usage | None]:
         if owner is None:
             return
         member = vars(owner)[name]
-        method = member.fget if isinstance(member, property) else member
+        visit(member.fget if isinstance(member, property) else member, owner)
+
+    def visit(method: Any, owner: type) -> None:
         if not inspect.isfunction(method) or method in reached:
             return
         usage = reached[method] = _usage(method)
-        if usage is not None:
-            for path in filter(None, usage.paths):
-                follow(path[0], cls.__mro__)
-            for inherited in usage.super_methods:
-                follow(inherited, cls.__mro__[cls.__mro__.index(owner) + 1 :])
+        if usage is None:
+            return
+        for path in filter(None, usage.paths):
+            follow(path[0], cls.__mro__)
+        for inherited in usage.super_methods:
+            follow(inherited, cls.__mro__[cls.__mro__.index(owner) + 1 :])
+        for name in usage.helpers:
+            helper = inspect.unwrap(method).__globals__.get(name)
+            if inspect.isfunction(helper):
+                visit(helper, owner)
+            else:  # Such as `getattr`, which may reach anything.
+                reached[method] = replace(usage, paths={*usage.paths, ()})
 
     follow("forward", cls.__mro__)
     return reached
@@ -81,9 +97,8 @@ def reached_from_forward(cls: type) -> dict[Callable[..., Any], Usage | None]:
 def bypasses_child(parent: type, child: str) -> bool:
     """Whether `parent.forward` is sure to compute with a child's weight and never to call it."""
     paths: set[Path] = set()
-    for method, usage in reached_from_forward(parent).items():
-        # torchfp8's own fused modules reach their children's FP8 GEMMs directly.
-        if usage is None or method.__module__.startswith("torchfp8."):
+    for usage in reached_from_forward(parent).values():
+        if usage is None:
             return False
         paths |= usage.paths
     may_call = {(), (child,), (child, "forward"), (child, "__call__")}
@@ -92,6 +107,7 @@ def bypasses_child(parent: type, child: str) -> bool:
     return any(path[:2] == (child, "weight") and not METADATA & set(path[2:]) for path in paths)
 
 
+@lru_cache(maxsize=4096)
 def _usage(method: Callable[..., Any]) -> Usage | None:
     try:
         source = inspect.getsource(method)

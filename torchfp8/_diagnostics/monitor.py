@@ -10,14 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchfp8._conversion.sites import converted_sites
 from torchfp8._diagnostics.cast_error import Totals, cast_totals
 from torchfp8._diagnostics.table import display_name, format_table
 from torchfp8._native import ops
-from torchfp8._nn.projection import Observer, projections
 from torchfp8._recipe import Recipe
 from torchfp8._scaling import Scaling
 from torchfp8._state.history import OPERANDS
+from torchfp8._state.site_state import Observer
 from torchfp8._tensor.float8_tensor import matrix_shape
+from torchfp8._tensor.operand import CastSpec, casts_for
 
 METRICS = ("amax", "flushed", "saturated", "snr_db")
 # A scaling, and whether it applies to the operand's transpose.
@@ -151,10 +153,6 @@ class _Watcher:
                 lambda grad: report._measure(name, "grad_output", grad, casts["grad_output"], step)
             )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model is not watched, since nothing would ever stop that."""
-        return type(None), ()
-
 
 @contextmanager
 def monitor(model: nn.Module) -> Iterator[Report]:
@@ -162,38 +160,31 @@ def monitor(model: nn.Module) -> Iterator[Report]:
 
     Results and delayed scaling's state are unaffected. Compiled code runs eagerly meanwhile.
     """
-    watched = [(name, projection) for name, _, projection in projections(model)]
+    watched = [(site.name, state) for site, state in converted_sites(model)]
     if not watched:
         raise ValueError(
             f"this {type(model).__name__} has no FP8 layer. Call convert_to_float8 first."
         )
     report = Report([name for name, _ in watched])
-    earlier = [projection.observer for _, projection in watched]
+    earlier = [state.observer for _, state in watched]
     try:
-        for name, projection in watched:
-            projection.observer = _Watcher(report, name, projection.observer)
+        for name, state in watched:
+            state.observer = _Watcher(report, name, state.observer)
         with torch.compiler.set_stance("force_eager"):
             yield report
     finally:
-        for (_, projection), observer in zip(watched, earlier, strict=True):
-            projection.observer = observer
+        for (_, state), observer in zip(watched, earlier, strict=True):
+            state.observer = observer
 
 
 def _casts(recipe: Recipe, has_grad_input: bool, has_grad_weight: bool) -> dict[str, list[Cast]]:
     """The casts of each operand, for the GEMMs that will run in FP8."""
-    casts: dict[str, list[Cast]] = {operand: [] for operand in OPERANDS}
-    for gemm, runs, a, b in (
-        (recipe.output, True, ("input", False), ("weight", False)),
-        (recipe.grad_input, has_grad_input, ("grad_output", False), ("weight", True)),
-        (recipe.grad_weight, has_grad_weight, ("grad_output", True), ("input", True)),
-    ):
-        if gemm is None or not runs:
-            continue
-        for (operand, transposed), scaling in ((a, gemm.a), (b, gemm.b)):
-            # A square or whole-tensor tile gives the same values in both orientations.
-            cast = (scaling, transposed and scaling.tile[0] != scaling.tile[1])
-            if cast not in casts[operand]:
-                casts[operand].append(cast)
+    layer = casts_for(recipe.text, has_grad_input, has_grad_weight)
+    casts: dict[str, list[Cast]] = {}
+    for operand, spec in zip(OPERANDS, (layer.input, layer.weight, layer.grad_output), strict=True):
+        # A square or whole-tensor tile gives the same values in both orientations.
+        needed = CastSpec(spec.rowwise) if spec.transposes_exactly else spec
+        casts[operand] = [(scaling, bool(index)) for index, scaling in enumerate(needed) if scaling]
     return casts
 
 

@@ -7,20 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchfp8._conversion import classes as _classes
-from torchfp8._conversion.sites import (
-    Layer,
-    default_exclusion,
-    linear_layers,
-    obstacle,
-    stored_weights,
-    weight_shape,
-)
+from torchfp8._conversion import classes, sharing
+from torchfp8._conversion.selection import default_exclusion, obstacle
+from torchfp8._conversion.sites import Site, sites
 from torchfp8._diagnostics.table import display_name, format_table
 from torchfp8._native import _C
-from torchfp8._nn.linear import Converted
 from torchfp8._recipe import GEMM_NAMES, fp8_gemms
-from torchfp8.distributed import _parallel
 
 HIGH_PRECISION = "high precision"
 # Their weights have two or three dimensions but enter no linear layer's GEMM.
@@ -38,6 +30,7 @@ class LayerRecord:
         routes: For each of the three GEMMs, its route or "high precision".
         reason: Why it was skipped, or None if converted.
         gather: How FSDP2 gathers the weight, under `fsdp_all_gather=True`.
+        shares_in: The class within whose forward it shares casts with other layers, or None.
     """
 
     name: str
@@ -47,6 +40,7 @@ class LayerRecord:
     routes: dict[str, str] = field(default_factory=dict)
     reason: str | None = None
     gather: str | None = None
+    shares_in: str | None = None
 
     @property
     def converted(self) -> bool:
@@ -103,31 +97,39 @@ def summary(model: nn.Module) -> Summary:
 
 def _entries(model: nn.Module) -> Iterator[tuple[LayerRecord, object]]:
     """Each record in the model's order, with the object that identifies its weight."""
-    layers = {id(layer.module): layer for layer in linear_layers(model)}
-    weights = {key: stored_weights(layer.module) for key, layer in layers.items()}
-    listed = {id(weight) for parts in weights.values() for weight in parts}
+    by_module: dict[int, list[Site]] = {}
+    for site in sites(model):
+        by_module.setdefault(id(site.module), []).append(site)
+    listed = {id(x) for own in by_module.values() for site in own for x in site.stored_weights()}
+    sharing_parents = sharing.sharing_parents(model)
     for prefix, module in model.named_modules():
-        if id(module) in layers:
-            yield _layer_record(layers[id(module)]), next(iter(weights[id(module)]), module)
+        for site in by_module.get(id(module), ()):
+            record = _site_record(site, sharing_parents.get(id(module)))
+            yield record, next(iter(site.stored_weights()), module)
         for name, parameter in module.named_parameters(prefix, recurse=False):
             if id(parameter) not in listed and _is_matrix(module, name, parameter):
                 listed.add(id(parameter))
                 yield _parameter_record(module, name, parameter), parameter
 
 
-def _layer_record(layer: Layer) -> LayerRecord:
-    module, name = layer.module, layer.names[0]
-    kind, shape = _classes.original_class(module).__name__, weight_shape(module)
-    reason = obstacle(layer)
-    if reason or not isinstance(module, Converted):
-        reason = reason or default_exclusion(module, name) or "not selected for conversion"
-        return LayerRecord(name, kind, shape, reason=reason)
-    device = str(stored_weights(module)[0].device)
+def _site_record(site: Site, sharing_parent: str | None) -> LayerRecord:
+    kind, state, reason = classes.original_class(site.module).__name__, site.state, obstacle(site)
+    if reason or state is None:
+        reason = reason or default_exclusion(site) or "not selected for conversion"
+        return LayerRecord(site.name, kind, site.shape, reason=reason)
+    device = str(site.stored_weights()[0].device)
     routes = dict.fromkeys(GEMM_NAMES, HIGH_PRECISION)
-    for gemm_name, gemm in fp8_gemms(module.recipe):
+    for gemm_name, gemm in fp8_gemms(state.recipe):
         routes[gemm_name] = _C.route(device, gemm.a.text, gemm.b.text)
-    gather = _parallel.gather_note(module)
-    return LayerRecord(name, kind, shape, module.recipe.name, routes, gather=gather)
+    return LayerRecord(
+        site.name,
+        kind,
+        site.shape,
+        state.recipe.name,
+        routes,
+        gather=state.parallel.gather_note(),
+        shares_in=sharing_parent,
+    )
 
 
 def _is_matrix(module: nn.Module, name: str, parameter: Tensor) -> bool:
@@ -148,7 +150,7 @@ def _parameter_record(module: nn.Module, name: str, parameter: Tensor) -> LayerR
         reason = "3-D weights, such as those of experts, are not covered"
     else:
         reason = "it is a bare parameter, not a linear layer"
-    kind = _classes.original_class(module).__name__
+    kind = classes.original_class(module).__name__
     return LayerRecord(name, kind, tuple(parameter.shape), reason=reason)
 
 
@@ -160,6 +162,8 @@ def _row(record: LayerRecord) -> tuple[str, ...]:
         notes += [f"{gemm}: {route}" for gemm, route in routes if route != HIGH_PRECISION]
     if record.gather:
         notes.append(record.gather)
+    if record.shares_in:
+        notes.append(f"shares casts in {record.shares_in}")
     return (
         display_name(record.name),
         record.kind,

@@ -1,16 +1,17 @@
 """Loads the compiled extension. The rest of the package reaches it through this module."""
 
+import sys
 from pathlib import Path
 
 import torch  # It loads the libraries that the extension links.
 
-import torchfp8
 from torchfp8._native.installation import find_build, rebuild_command
 
 # Checked first: loading the library beside another torch can abort the process.
 BUILD = find_build(Path(__file__).parents[1], str(torch.__version__))
-if str(BUILD.folder) not in torchfp8.__path__:
-    torchfp8.__path__.append(str(BUILD.folder))
+_package_path = sys.modules["torchfp8"].__path__
+if str(BUILD.folder) not in _package_path:
+    _package_path.append(str(BUILD.folder))
 
 try:
     import torchfp8._C as _C

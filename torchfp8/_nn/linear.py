@@ -1,23 +1,68 @@
 """The FP8 linear layer, and the forwards of the other layers that convert."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.overrides import TorchFunctionMode
 
 from torchfp8._nn.nested import project_nested
-from torchfp8._nn.projection import Projection
+from torchfp8._nn.projection import is_dtensor, project
 from torchfp8._recipe import Recipe, as_recipe
-from torchfp8.distributed import _parallel
+from torchfp8._state.site_state import SiteState, attribute_for, states_of
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Converted(nn.Module):
-    """What all converted layers share."""
+    """What all modules with converted sites share."""
 
-    _float8: Projection
+    @property
+    def recipe(self) -> Recipe:
+        return states_of(self)[0].recipe
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe.name}"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # This is how FSDP2 shards a weight.
+        if is_dtensor(value) and (state := vars(self).get(attribute_for(name))) is not None:
+            state.parallel.on_new_weight(self, value)
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        if (parameter := next(self.parameters(), None)) is not None:
+            for state in states_of(self):
+                state.move_to(parameter.device)
+        return self
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError(
+            "TorchScript cannot compile an FP8 layer. Call torchfp8.convert_from_float8(model) "
+            "first, or use torch.export, which keeps FP8."
+        )
+
+    def _float8_project(
+        self, state: SiteState, input: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        if isinstance(input, Proxy) or isinstance(weight, Proxy):
+            raise TypeError(
+                "torch.fx cannot trace an FP8 layer. Call torchfp8.convert_from_float8(model) "
+                "first and convert the traced module, or use torch.export, which keeps FP8."
+            )
+        if input.is_nested:
+            return project_nested(lambda tokens: project(self, state, tokens, weight, bias), input)
+        return project(self, state, input, weight, bias)
+
+
+class ConvertedLinear(Converted):
+    """A module whose one site is its `weight`."""
+
+    _float8: SiteState
     weight: Tensor
     bias: Any
 
@@ -25,27 +70,11 @@ class Converted(nn.Module):
     def recipe(self) -> Recipe:
         return self._float8.recipe
 
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, recipe={self.recipe.name}"
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            _parallel.on_new_weight(self, value)
-        super().__setattr__(name, value)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
-        if (parameter := next(self.parameters(), None)) is not None:
-            self._float8.move_to(parameter.device)
-        return self
-
     def _float8_linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if input.is_nested:
-            return project_nested(self._float8, input, weight, bias)
-        return self._float8(input, weight, bias)
+        return self._float8_project(self._float8, input, weight, bias)
 
 
-class Float8Linear(Converted, nn.Linear):
+class Float8Linear(ConvertedLinear, nn.Linear):
     """An `nn.Linear` whose GEMMs run in FP8. Its parameters stay in high precision."""
 
     def __init__(
@@ -59,7 +88,7 @@ class Float8Linear(Converted, nn.Linear):
         recipe: str | Recipe = "tensorwise",
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._float8 = Projection(as_recipe(recipe), self.weight.device)
+        self._float8 = SiteState(as_recipe(recipe), self.weight.device)
 
     def forward(self, input: Tensor) -> Tensor:
         return self._float8_linear(input, self.weight, self.bias)
@@ -73,7 +102,7 @@ class FalconForward(Float8Linear):
         return output if self.bias is None else output + self.bias
 
 
-class Conv1DForward(Converted):
+class Conv1DForward(ConvertedLinear):
     """Hugging Face's Conv1D is a linear layer whose weight is [in_features, out_features]."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -83,7 +112,7 @@ class Conv1DForward(Converted):
         return f"{type(self).__name__}(nf={self.nf}, nx={self.nx}, recipe={self.recipe.name})"
 
 
-class RedirectedForward(Converted):
+class RedirectedForward(ConvertedLinear):
     """Runs a subclass's own forward, with `F.linear` on its weight computed in FP8."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +121,7 @@ class RedirectedForward(Converted):
 
 
 class _RedirectLinear(TorchFunctionMode):
-    def __init__(self, layer: Converted) -> None:
+    def __init__(self, layer: ConvertedLinear) -> None:
         super().__init__()
         self.layer = layer
 

@@ -1,20 +1,17 @@
 """Applies a projection to the tokens of a nested tensor."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchfp8._nn.projection import Projection
 
-
-def project_nested(
-    projection: Projection, input: Any, weight: Tensor, bias: Tensor | None
-) -> Tensor:
+def project_nested(projection: Callable[[Tensor], Tensor], input: Any) -> Tensor:
     if input.layout == torch.jagged:
         # With the same offsets, the output's ragged size equals the input's.
         return torch.nested.nested_tensor_from_jagged(
-            projection(_values_without_holes(input), weight, bias),
+            projection(_values_without_holes(input)),
             input.offsets(),
             input.lengths(),
             jagged_dim=input._ragged_idx,
@@ -23,7 +20,7 @@ def project_nested(
         )
     # nn.TransformerEncoder makes the strided kind from a padding mask in eval.
     sequences = input.unbind()
-    output = projection(torch.cat(sequences), weight, bias)
+    output = projection(torch.cat(sequences))
     return torch.nested.as_nested_tensor(output.split([len(each) for each in sequences]))
 
 

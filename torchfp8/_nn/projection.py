@@ -1,115 +1,127 @@
 """One FP8 projection: what every converted module calls in place of `F.linear`."""
 
-import operator
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
-
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchfp8._native import ops
-from torchfp8._recipe import History, Recipe
-from torchfp8._state.autocast import current_setting
-from torchfp8._state.history import AmaxState
-from torchfp8.distributed import _parallel
-from torchfp8.distributed._parallel_state import Sharing
+from torchfp8._recipe import Recipe
+from torchfp8._state.shared_casts import SharedInput, scope_of
+from torchfp8._state.site_state import Call, SiteState
+from torchfp8._tensor.operand import QUANTIZED, Operand, OperandTensor, casts_of_call, operand_of
+from torchfp8._torch_compat import opaque_to_dynamo, register_opaque
 
-ATTRIBUTE = "_float8"
-# With a history's length, names the state that a layer keeps for a recipe of autocast's.
-_AUTOCAST_STATE = "_autocast_state_"
-
-# Called with the recipe, the delayed step if any, the input, the weight and the output.
-Observer = Callable[[Recipe, Tensor | None, Tensor, Tensor, Tensor], None]
+HIGH_PRECISION = Recipe(None, None, None)
 
 
-class Projection:
-    """Holds all that torchfp8 adds to a module, under an attribute that starts with `_float8`."""
+def project(
+    module: nn.Module,
+    state: SiteState,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    grad_report: Tensor | None = None,
+) -> Tensor:
+    """[..., K] @ [N, K].mT + bias, for the site of `module` that has `state`.
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Projection":
-        projection = super().__new__(cls)
-        _alive.add(projection)  # Here, since copies and unpickled ones skip __init__.
-        return projection
+    The producer of the output's gradient may promise to leave its amaxes in `grad_report`.
+    """
+    recipe = state.recipe_in_effect()
+    if recipe is None:
+        if not state.parallel.gathers_fp8():
+            return F.linear(input, weight, bias)
+        recipe = HIGH_PRECISION  # F.linear would keep a gathered weight's values until backward.
+    history, compiling = recipe.history, torch.compiler.is_compiling()
+    amax_state = amaxes = pending = None
+    if history is not None and not input.is_meta:
+        amax_state = state.state_for(history, input.device)
+        amaxes, pending = amax_state.begin_step(history), amax_state.pending
+    own_history = recipe is state.recipe or history == state.recipe.history
+    call = Call(recipe.text, amaxes, pending, compiling, own_history)
+    scope = None if compiling else scope_of(module)
+    shared = None if scope is None else SharedInput(scope, amax_state, history)
 
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        self.recipe = recipe
-        self.observer: Observer | None = None
-        self.sharing = Sharing(self)
-        self.amax_state: AmaxState | None = None
-        if recipe.history is not None:
-            self.amax_state = AmaxState(recipe.history.amax_history_len, device)
-
-    def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        recipe = self.recipe_in_effect()
-        if recipe is None:
-            return _parallel.high_precision_linear(self.sharing, input, weight, bias)
-        step = pending = None
-        if recipe.history is not None and not input.is_meta:
-            state = self.state_for(recipe.history, input.device)
-            step, pending = state.begin_step(recipe.history), state.pending
-        if _parallel.is_involved(self.sharing, input, weight, step):
-            output = _parallel.linear(self.sharing, input, weight, bias, recipe, step, pending)
-        else:
-            output = ops._linear.default(
-                input, weight, bias, recipe.text, step, pending, torch.compiler.is_compiling()
-            )
-        if self.observer is not None:
-            self.observer(recipe, step, input, weight, output)
-        return output
-
-    def recipe_in_effect(self) -> Recipe | None:
-        """The recipe for a call made now. None where `torchfp8.autocast` has FP8 off."""
-        setting = current_setting(self)
-        if setting is None:
-            return self.recipe
-        if not setting.enabled:
-            return None
-        return self.recipe if setting.recipe is None else setting.recipe
-
-    def state_for(self, settings: History, device: torch.device) -> AmaxState:
-        """The layer's own state if its length suits `settings`, else one kept for autocast."""
-        own, state = self.recipe.history, self.amax_state
-        if state is None or own is None or own.amax_history_len != settings.amax_history_len:
-            length = operator.index(settings.amax_history_len)
+    if is_dtensor(input) or is_dtensor(weight):
+        output = state.parallel.linear(input, weight, bias, history, call, shared)
+    else:
+        of_input = of_weight = None
+        if shared is not None:
+            of_input = shared.operand(input, casts_of_call(call.recipe, input, weight), amaxes)
+        if not compiling and state.reuse is not None:
+            spec = casts_of_call(call.recipe, input, weight).weight
+            of_weight = state.reuse.operand(weight, spec, history, amaxes)
+        if isinstance(input, QUANTIZED) or isinstance(weight, QUANTIZED):
             if torch.compiler.is_dynamo_compiling():
-                _add_states_while_tracing(length, device)
-            state = self.autocast_state(length, device)
-        state.move_to(device)
-        return state
+                register_opaque()
+            output = quantized_linear(input, weight, bias, call, of_input, of_weight, grad_report)
+        else:
+            output = linear(input, weight, bias, call, of_input, of_weight, grad_report)
+        if history is not None and amaxes is not None:
+            output = state.parallel.share_history(output, history, call)
 
-    def autocast_state(self, length: int, device: torch.device) -> AmaxState:
-        name = f"{_AUTOCAST_STATE}{length}"
-        if not hasattr(self, name):
-            setattr(self, name, AmaxState(length, device))
-        return getattr(self, name)
-
-    def amax_states(self) -> list[AmaxState]:
-        """The layer's own state, and those that it keeps for autocast."""
-        return [value for value in vars(self).values() if isinstance(value, AmaxState)]
-
-    def move_to(self, device: torch.device) -> None:
-        for state in self.amax_states():
-            state.move_to(device)
+    if shared is not None:
+        shared.follow_backward(output)
+    if state.observer is not None and recipe is not HIGH_PRECISION:
+        state.observer(recipe, amaxes, input, weight, output)
+    return output
 
 
-_alive: weakref.WeakSet[Projection] = weakref.WeakSet()
+def is_dtensor(x: object) -> bool:
+    return type(x).__name__ == "DTensor"  # Importing it takes seconds.
 
 
-def _add_states_while_tracing(length: int, device: torch.device) -> bool:
-    """State must be an input of the graph, and layers that share a graph must all have it."""
-    for projection in list(_alive):
-        projection.autocast_state(length, device)
-    return True
+def held_operands(input: Tensor, weight: Tensor, call: Call) -> list[Operand | None]:
+    """What the input and the weight hold for this call. None for one that is not quantized."""
+    casts = casts_of_call(call.recipe, input, weight)
+    is_stale = isinstance(weight, OperandTensor) and not call.has_own_history
+    return [
+        operand_of(input, casts.input),
+        Operand() if is_stale else operand_of(weight, casts.weight),
+    ]
 
 
-# torch.compiler.assume_constant_result, without its import of Dynamo: run it, do not trace it.
-_add_states_while_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
+@opaque_to_dynamo
+def quantized_linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    call: Call,
+    of_input: Operand | None,
+    of_weight: Operand | None,
+    grad_report: Tensor | None,
+) -> Tensor:
+    in_input, in_weight = held_operands(input, weight, call)
+    return linear(
+        input, weight, bias, call, in_input or of_input, in_weight or of_weight, grad_report
+    )
 
 
-def projections(model: nn.Module) -> Iterator[tuple[str, nn.Module, Projection]]:
-    """Each projection of `model` once, with its name and its module."""
-    for name, module in model.named_modules():
-        for attribute, value in vars(module).items():
-            if isinstance(value, Projection):
-                suffix = attribute.removeprefix(ATTRIBUTE).lstrip("_")
-                yield ".".join(filter(None, (name, suffix))), module, value
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    call: Call,
+    of_input: Operand | None,
+    of_weight: Operand | None,
+    grad_report: Tensor | None = None,
+    grad_is_cast: bool = False,
+) -> Tensor:
+    """The C++ layer: csrc/ops/autograd/linear.h."""
+    arguments = (
+        input,
+        weight,
+        bias,
+        call.recipe,
+        call.delayed_amaxes,
+        call.pending,
+        call.compiling,
+    )
+    if of_input is None and of_weight is None and grad_report is None and not grad_is_cast:
+        return ops._linear.default(*arguments)
+    return ops._linear.default(
+        *arguments, *_as_arguments(of_input), *_as_arguments(of_weight), grad_report, grad_is_cast
+    )
+
+
+def _as_arguments(operand: Operand | None) -> tuple[object, str | None]:
+    return (None, None) if operand is None else (operand[:-1], operand.scaling)

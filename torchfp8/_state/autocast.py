@@ -5,12 +5,12 @@ import threading
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
 from torchfp8._recipe import Recipe, as_recipe
 from torchfp8._state import regions as _regions
 from torchfp8._state.regions import Setting
+from torchfp8._torch_compat import change_while_tracing
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -37,14 +37,14 @@ class autocast:
 
     def __enter__(self) -> "autocast":
         if is_dynamo_compiling():
-            _trace((*_traced.settings, self._setting))
+            change_while_tracing(_store, (*_traced.settings, self._setting))
         else:
             _regions.open_region(self._setting)
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if is_dynamo_compiling():
-            _trace(_traced.settings[:-1])
+            change_while_tracing(_store, _traced.settings[:-1])
         else:
             _regions.close_region()
 
@@ -60,8 +60,8 @@ class autocast:
         return in_region
 
 
-def current_setting(layer: object) -> Setting | None:
-    """What `layer`, which is about to run, runs under. None outside every region."""
+def current_setting() -> Setting | None:
+    """What a layer that is about to run runs under. None outside every region."""
     if is_dynamo_compiling():
         return _traced.settings[-1] if _traced.settings else _regions.guarded_setting
     return _regions.setting_now() if _regions.ever_used else None
@@ -75,11 +75,6 @@ class _Traced(threading.local):
 
 
 _traced = _Traced()
-
-
-def _trace(settings: tuple[Setting, ...]) -> None:
-    # Dynamo refuses side effects inside a checkpoint. This one is undone before that ends.
-    torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(_store, settings)
 
 
 def _store(settings: tuple[Setting, ...]) -> None:

@@ -10,6 +10,8 @@ from types import FunctionType
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
+from torchfp8._torch_compat import saved_tensor_hooks
+
 
 @dataclass
 class Checkpoints:
@@ -29,7 +31,7 @@ def running_checkpoints() -> Checkpoints:
 
 
 def _look_down_the_stack(found: Checkpoints) -> None:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = saved_tensor_hooks()
     if hooks is None:
         return
     pack = hooks[0]

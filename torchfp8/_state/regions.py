@@ -14,11 +14,10 @@ import weakref
 from collections import deque
 from dataclasses import dataclass
 
-import torch
-
 from torchfp8._native import _C
 from torchfp8._recipe import Recipe
 from torchfp8._state.checkpoints import Checkpoints, running_checkpoints
+from torchfp8._torch_compat import in_function_forward, never_compiled
 
 REMEMBERED_SPANS = 16384
 
@@ -97,7 +96,7 @@ ever_used = False
 
 
 # After a graph break in a `with` block, Dynamo would try to compile these two.
-@torch._disable_dynamo
+@never_compiled
 def open_region(setting: Setting) -> None:
     global ever_used
     ever_used = True
@@ -106,7 +105,7 @@ def open_region(setting: Setting) -> None:
     _thread.regions.append(_Region(setting, _pass_of(checkpoints), checkpoints.foreign_hook))
 
 
-@torch._disable_dynamo
+@never_compiled
 def close_region() -> None:
     try:
         setting_now()
@@ -128,7 +127,7 @@ def setting_now() -> Setting | None:
 
     for checkpoint in checkpoints.entered:
         _began_under.setdefault(checkpoint, setting)
-    if _is_inside_a_function():
+    if in_function_forward():
         _record_new_nodes(setting, setting)
     else:
         _record_new_nodes(setting, _foreign_setting(checkpoints.foreign_hook, regions, inherited))
@@ -141,11 +140,6 @@ def _pass_of(checkpoints: Checkpoints) -> Pass:
     if recomputation is not None and _asked_by.setdefault(recomputation, node) != node:
         return node, None
     return node, recomputation
-
-
-def _is_inside_a_function() -> bool:
-    """Whether this is the forward of an `autograd.Function`, as a reentrant checkpoint's is."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _foreign_setting(

@@ -12,7 +12,6 @@ from torchfp8._native import ops
 from torchfp8._scaling import Scaling, is_mx, parse_scaling, runs_along_rows, transposed
 from torchfp8._tensor.dispatch import dispatch
 from torchfp8._tensor.layout import unpack_scale
-from torchfp8._tensor.opaque import announce_opaque, opaque
 from torchfp8._tensor.parts import (
     Float8Parts,
     matrix_shape,
@@ -21,6 +20,7 @@ from torchfp8._tensor.parts import (
     transposed_matrix,
     values_of,
 )
+from torchfp8._torch_compat import opaque_to_dynamo, register_opaque
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload
@@ -102,11 +102,13 @@ def quantize(x: Tensor, scaling: Scaling = Scaling()) -> Float8Tensor:  # noqa: 
     if not isinstance(scaling, Scaling):
         raise TypeError(f"scaling is {scaling!r}. Pass a torchfp8.Scaling.")
     if torch.compiler.is_dynamo_compiling():
-        announce_opaque()
+        register_opaque()
     return quantize_as(x, scaling.text)
 
 
-@opaque
+# Under dynamic=True, Dynamo would treat a tile's sides as symbolic sizes. It also cannot pass a
+# Scaling to the constructor of a tensor subclass.
+@opaque_to_dynamo
 def quantize_as(x: Tensor, text: str) -> Float8Tensor:
     return _Quantize.apply(x, parse_scaling(text))
 

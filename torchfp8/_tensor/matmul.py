@@ -7,8 +7,8 @@ from torch import Tensor
 
 from torchfp8._scaling import runs_along_rows
 from torchfp8._tensor.float8_tensor import Float8Tensor
-from torchfp8._tensor.opaque import announce_opaque, opaque
 from torchfp8._tensor.parts import matrix_shape, product
+from torchfp8._torch_compat import opaque_to_dynamo, register_opaque
 
 
 def scaled_mm(
@@ -24,11 +24,11 @@ def scaled_mm(
     The result has `out_dtype`, or else `a`'s dtype. Gradients are computed in high precision.
     """
     if torch.compiler.is_dynamo_compiling():
-        announce_opaque()
+        register_opaque()
     return checked_product(a, b, bias, out_dtype, fast_accum)
 
 
-@opaque
+@opaque_to_dynamo
 def checked_product(
     a: Float8Tensor,
     b: Float8Tensor,

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
+from torchfp8._torch_compat import tensor_without_memory, written_by
+
 if TYPE_CHECKING:
     import numpy as np
     from torch._ops import OpOverload
@@ -27,12 +29,7 @@ class ReadOnlyTensor(Tensor):
 
     @classmethod
     def _shaped_like(cls: type[Wrapper], part: Tensor, dtype: torch.dtype) -> Wrapper:
-        tensor = Tensor._make_wrapper_subclass(
-            cls, part.shape, part.stride(), dtype=dtype, device=part.device
-        )
-        # The storage is a null pointer. C++ that would follow it, as DLPack does, now raises.
-        torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, _NO_MEMORY)
-        return tensor
+        return tensor_without_memory(cls, part.shape, part.stride(), dtype, part.device, _NO_MEMORY)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         raise NotImplementedError
@@ -142,7 +139,8 @@ def run(
     func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], handler: Handler | None
 ) -> Any:
     """Runs an operator that has a read-only tensor among its arguments."""
-    _refuse_writes(func, args, kwargs)
+    if any(isinstance(each, ReadOnlyTensor) for each in written_by(func, args, kwargs)):
+        refuse_write(str(func))
     is_view = func.is_view or func.overloadpacket in _UNDECLARED_VIEWS
     result = None if handler is None else handler(func, *args, **kwargs)
     if result is None:
@@ -180,16 +178,3 @@ def _unwrapped(value: object) -> Any:
 
 def _rewrapped(x: ReadOnlyTensor) -> Tensor:
     return x.__tensor_unflatten__(x._parts(), x.__tensor_flatten__()[1], x.shape, x.stride())
-
-
-def _refuse_writes(func: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-    arguments = func._schema.arguments
-    given = {each.name: value for each, value in zip(arguments, args, strict=False)} | kwargs
-    written = [each.name for each in arguments if each.is_write]
-    # The schemas of collectives and of batch normalization leave out what they write.
-    if func.namespace == "c10d" and func.name().endswith("_"):
-        written.append(arguments[0].name)
-    if given.get("training"):
-        written += ["running_mean", "running_var"]
-    for name in written:
-        map_tensors(ReadOnlyTensor, lambda _: refuse_write(str(func)), given.get(name))

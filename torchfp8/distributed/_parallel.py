@@ -1,21 +1,59 @@
 """Where conversion and the forward pass hand over to distributed training.
 
-`torchfp8.distributed` is slow to import, so it is loaded only once something is sharded.
+DTensor and FSDP2 take seconds to import, so what needs them is loaded once something is sharded.
 """
 
-from collections.abc import Iterable
-from typing import Any
-
+import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
-from torch.nn import functional
 
-from torchfp8._recipe import Recipe
+from torchfp8._conversion.sites import Site, converted_sites
+from torchfp8._nn.projection import is_dtensor
+from torchfp8._recipe import History
+from torchfp8._state.shared_casts import SharedInput
+from torchfp8._state.site_state import Call, SiteState
+from torchfp8._torch_compat import register_opaque
 from torchfp8.distributed import _ddp
-from torchfp8.distributed._parallel_state import SCATTER_ATTRIBUTE, Family, Sharing, sharings
+from torchfp8.distributed._parallel_state import SCATTER_ATTRIBUTE, ParallelState, parallel_state
 
-_SPREAD_TYPES = ("DTensor", "GatheredWeight", "GatheredActivation")
-_HIGH_PRECISION = Recipe(None, None, None)
+
+class ParallelSite(ParallelState):
+    """The `Parallel` of every site."""
+
+    def on_new_weight(self, module: nn.Module, weight: Tensor) -> None:
+        from torchfp8.distributed._fsdp.adoption import notice_weight
+
+        notice_weight(module, self, weight)
+
+    def linear(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        history: History | None,
+        call: Call,
+        shared: SharedInput | None,
+    ) -> Tensor:
+        from torchfp8.distributed._tp.linear import parallel_linear
+
+        reduces = history is not None and history.reduce_amax and call.delayed_amaxes is not None
+        ranks_agree = reduces and call.has_own_history and self.has_shared_history
+        output = parallel_linear(input, weight, bias, call, self.scatter_dim, ranks_agree, shared)
+        return self.share_history(output, history, call) if history and reduces else output
+
+    def share_history(self, output: Tensor, history: History, call: Call) -> Tensor:
+        is_traced = torch.compiler.is_dynamo_compiling()
+        ddp_group = _ddp.guarded_group if is_traced else _ddp.group_for(self)
+        is_spread = ddp_group or self.mesh_groups or is_dtensor(output)
+        if not (is_spread and history.reduce_amax and output.requires_grad):
+            return output
+        from torchfp8.distributed._delayed import share_in_backward
+
+        if is_traced:
+            register_opaque()
+        return share_in_backward(output, call, self.layer_id_tensor, ddp_group, self.mesh_groups)
+
+
+SiteState.make_parallel = ParallelSite
 
 
 def precompute_scales(model: nn.Module) -> None:
@@ -23,108 +61,42 @@ def precompute_scales(model: nn.Module) -> None:
 
     Called after the optimizer's step, it serves all forward passes until a weight next changes.
     Results are the same without it, and on a model with no such weight it does nothing.
+
+    Example:
+        optimizer.step()
+        torchfp8.precompute_scales(model)
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
-    if shards := [sharing.shard for _, sharing in sharings(model) if sharing.shard is not None]:
+    if shards := [x for _, state in converted_sites(model) if (x := parallel_state(state).shard)]:
         from torchfp8.distributed._fsdp.shard import measure_together
 
         measure_together(shards, reusable=True)
 
 
-def is_involved(sharing: Sharing, input: Tensor, weight: Tensor, step: Tensor | None) -> bool:
-    if is_spread(input, weight):
-        return True
-    return step is not None and bool(ddp_group(sharing) or sharing.mesh_groups)
-
-
-def is_spread(input: Tensor, weight: Tensor) -> bool:
-    return type(weight).__name__ in _SPREAD_TYPES or type(input).__name__ in _SPREAD_TYPES
-
-
-def ddp_group(sharing: Sharing) -> str:
-    return _ddp.guarded_group if is_dynamo_compiling() else _ddp.group_for(sharing)
-
-
-def linear(
-    sharing: Sharing,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    recipe: Recipe,
-    step: Tensor | None,
-    pending: Tensor | None,
-) -> Tensor:
-    from torchfp8.distributed._entry import parallel_linear
-
-    return parallel_linear(sharing, input, weight, bias, recipe, step, pending)
-
-
-def high_precision_linear(
-    sharing: Sharing, input: Tensor, weight: Tensor, bias: Tensor | None
-) -> Tensor:
-    """`F.linear`, except that it would keep a gathered weight's values until backward."""
-    if sharing.shard is None:
-        return functional.linear(input, weight, bias)
-    return linear(sharing, input, weight, bias, _HIGH_PRECISION, None, None)
-
-
-def check(model: nn.Module, layers: dict[str, nn.Module], fsdp_all_gather: bool) -> None:
-    """Raises if `layers` cannot be converted. Runs before anything is changed."""
-    if not isinstance(fsdp_all_gather, bool):
-        raise TypeError(f"fsdp_all_gather is {fsdp_all_gather!r}. Pass True or False.")
-    if _has_fsdp(layers.values()):
+def check(model: nn.Module, sites: list[Site], fsdp_all_gather: bool) -> None:
+    """Raises if `sites` cannot be converted. Runs before anything is changed."""
+    if _has_fsdp(sites):
         from torchfp8.distributed._fsdp.adoption import check_reachable
 
-        check_reachable(model, layers, fsdp_all_gather)
+        check_reachable(model, sites, fsdp_all_gather)
 
 
-def prepare(model: nn.Module, layers: list[nn.Module], fsdp_all_gather: bool) -> None:
-    """Runs after `layers` are converted."""
-    family, chosen = Family(), set(layers)
-    for module, sharing in sharings(model):
-        sharing.join(family)
-        if module in chosen:
-            sharing.fp8_gather, sharing.has_history = fsdp_all_gather, False
-            sharing.scatter_dim = getattr(module, SCATTER_ATTRIBUTE, None)
-    if _has_fsdp(layers):
+def check_restorable(model: nn.Module, sites: list[Site]) -> None:
+    """Raises if FP8 gather cannot be taken from `sites`. Runs before anything is changed."""
+    check(model, [x for x in sites if x.state and x.state.parallel.gathers_fp8()], True)
+
+
+def prepare(model: nn.Module, sites: list[Site], fsdp_all_gather: bool) -> None:
+    """Brings converted `sites` in line with the setting."""
+    for site in sites:
+        assert site.state is not None
+        state = parallel_state(site.state)
+        state.fp8_gather, state.has_shared_history = fsdp_all_gather, False
+        state.scatter_dim = getattr(site.module, SCATTER_ATTRIBUTE, None)
+    if _has_fsdp(sites):
         from torchfp8.distributed._fsdp.adoption import adopt_sharded
 
-        adopt_sharded(model, chosen)
+        adopt_sharded(model, sites)
 
 
-def check_restorable(model: nn.Module) -> None:
-    """Raises if `restore` would fail. Runs before anything is changed."""
-    gathered = {module for module, sharing in sharings(model) if sharing.shard is not None}
-    check(model, {name: x for name, x in model.named_modules() if x in gathered}, True)
-
-
-def restore(model: nn.Module) -> None:
-    """Undoes prepare(). Runs while the layers are still converted."""
-    prepare(model, [module for module, _ in sharings(model)], fsdp_all_gather=False)
-
-
-def gather_note(module: Any) -> str | None:
-    """How a converted module's weight is gathered, for `summary`."""
-    sharing: Sharing = module._float8.sharing
-    if not sharing.fp8_gather:
-        return None
-    if sharing.obstacle is not None:
-        return f"gathered in high precision: {sharing.obstacle}"
-    if sharing.shard is None:
-        return "not sharded by FSDP2"
-    if sharing.shard.was_read_whole:
-        return "gathered as FP8, and again in high precision for a use outside FP8"
-    return "gathered as FP8"
-
-
-def on_new_weight(module: nn.Module, weight: Any) -> None:
-    """Runs before `weight` is assigned to a converted module, which is how FSDP2 shards it."""
-    if type(weight).__name__ == "DTensor" and "_float8" in vars(module):
-        from torchfp8.distributed._fsdp.adoption import notice_weight
-
-        notice_weight(module, weight)
-
-
-def _has_fsdp(layers: Iterable[nn.Module]) -> bool:
-    return any(getattr(module, "_is_fsdp_managed_module", False) for module in layers)
+def _has_fsdp(sites: list[Site]) -> bool:
+    return any(getattr(site.module, "_is_fsdp_managed_module", False) for site in sites)

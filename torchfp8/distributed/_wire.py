@@ -15,7 +15,7 @@ from torch.nn import functional
 from torchfp8._native import ops
 from torchfp8._scaling import Scaling, is_mx
 from torchfp8._tensor import layout as _layout
-from torchfp8.distributed._casts import Fp8
+from torchfp8._tensor.operand import Operand
 
 
 class Division(NamedTuple):
@@ -37,7 +37,7 @@ class Division(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Wire:
+class PayloadLayout:
     """The payload of one orientation."""
 
     division: Division
@@ -49,25 +49,27 @@ class Wire:
     def size(self) -> int:
         return sum(map(math.prod, self._pieces()))
 
-    def encode(self, local: Fp8) -> list[Tensor]:
+    def encode(self, local: Operand) -> list[Tensor]:
         """The flat pieces of the payload. `local` is this rank's padded part, quantized."""
         lines, depth = self._shape(self.division.chunk)
-        pieces = [local.data.view(torch.uint8)[:lines, :depth].reshape(-1)]
+        data, scale = local[2:4] if self.transposed else local[:2]
+        assert data is not None and scale is not None  # noqa: PT018
+        pieces = [data.view(torch.uint8)[:lines, :depth].contiguous().view(-1)]
         if self.carries_scales:
-            grid = _layout.unpack_scale(local.scale, self.scaling, lines, depth)
+            grid = _layout.unpack_scale(scale, self.scaling, lines, depth)
             pieces.append(_fresh(grid).view(torch.uint8))
         return pieces
 
-    def encode_part(self, whole: Fp8, rank: int) -> Tensor:
-        """The payload, cut from a quantized matrix of full size."""
+    def encode_part(self, whole: Tensor, rank: int) -> Tensor:
+        """The payload, cut from the FP8 data of the matrix at full size."""
         _, length, chunk, ranks, _ = self.division
         lines, depth = self._shape(length)
         before, _, after = self._pieces()[0]
-        data = whole.data.view(torch.uint8)[:lines, :depth].reshape(before, length, after)
+        data = whole.view(torch.uint8)[:lines, :depth].reshape(before, length, after)
         data = functional.pad(data, (0, 0, 0, chunk * ranks - length))
         return data[:, rank * chunk : (rank + 1) * chunk].reshape(-1)
 
-    def decode(self, payloads: Tensor, scale: Tensor | None) -> Fp8:
+    def decode(self, payloads: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
         """Joins [ranks, size] bytes. `scale` is needed unless the payloads carry the scales."""
         length = self.division.length
         lines, depth = self._shape(length)
@@ -80,7 +82,7 @@ class Wire:
             grid = grid if is_mx(self.scaling) else grid.view(torch.float32)
             down, across = map(_layout.tile_count, (lines, depth), self.scaling.tile)
             scale = _layout.pack_scale(grid.view(down, across), self.scaling)
-        return Fp8(_layout.pack_data(data).contiguous(), scale, self.scaling.text)
+        return _layout.pack_data(data).contiguous(), scale
 
     def _shape(self, run: int) -> tuple[int, int]:
         rows = self.division.outer * run

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.nn.modules import module as registry
 
 from torchfp8._conversion.scaling_state import load_scaling_state_dict, scaling_state_dict
-from torchfp8._conversion.sites import DTYPES, is_adapter, linear_layers
+from torchfp8._conversion.sites import converted_sites, is_adapter, sites
 from torchfp8._convert import convert_to_float8
-from torchfp8._nn.projection import projections
+from torchfp8._nn.linear import DTYPES
 from torchfp8._recipe import Recipe, as_recipe
 
 STRATEGIES = "a single device, DDPStrategy or, to shard with FSDP2, ModelParallelStrategy"
@@ -93,7 +93,7 @@ class Float8Plugin:
         module.to(dtype=self.weights_dtype)
         if self.replace_layers is not False:
             self._replace_layers(module)
-        others = {projection.recipe for *_, projection in projections(module)} - {self.recipe}
+        others = {state.recipe for _, state in converted_sites(module)} - {self.recipe}
         if others and self._recipe_was_given:
             warnings.warn(
                 f"The model has layers that were converted with {sorted(r.name for r in others)}. "
@@ -114,7 +114,7 @@ class Float8Plugin:
             built = stack.enter_context(_outermost_modules()) if self.replace_layers else {}
             yield
         for module in built.values():
-            if linear_layers(module):
+            if sites(module):
                 self._replace_layers(module)
 
     @contextmanager
@@ -158,7 +158,7 @@ class Float8Plugin:
             self.scaler.load_state_dict(state_dict["scaler"])
 
     def _replace_layers(self, module: nn.Module) -> None:
-        if any(projections(module)):
+        if converted_sites(module):
             return
         with warnings.catch_warnings():
             # This user did not ask to fuse, and a norm that is left alone computes the same.
@@ -172,7 +172,7 @@ class Float8Plugin:
         return [
             model
             for model in self._live_models()
-            if any(projection.recipe.history for *_, projection in projections(model))
+            if any(state.recipe.history for _, state in converted_sites(model))
         ]
 
     def _device_types(self) -> set[str]:

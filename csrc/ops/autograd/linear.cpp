@@ -1,4 +1,4 @@
-// The linear layer: one autograd Function for every recipe.
+// The linear layer: one autograd Function for every recipe and every kind of operand.
 //
 // Forward casts the input once for both its GEMMs and keeps only the transposed copy. The weight is
 // cast again in backward, so no copy of it is kept. Its amax is, which spares a second reading.
@@ -9,9 +9,8 @@
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
-#include "ops/autograd/linear_casts.h"
-#include "ops/kernels/operators.h"
 #include "ops/support/dispatch.h"
 
 namespace torchfp8::ops {
@@ -20,62 +19,91 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
+// What backward needs besides the saved tensors. These go around saved-tensor hooks: each is a few
+// floats or belongs to someone else, and must stay the owner's, never an offloaded copy.
+struct Kept {
+  std::string recipe;
+  at::ScalarType compute_dtype{};
+  at::ScalarType input_dtype{};
+  at::ScalarType weight_dtype{};
+  std::optional<at::ScalarType> bias_dtype;
+  SymInt in_features;
+  bool compiling = false;
+  bool grad_is_cast = false;
+  Tensor grad_report;
+
+  Tensor delayed_amaxes;
+  Tensor pending;
+  Tensor input_block_amax;
+  Tensor weight_block_amax;
+
+  Scaling input_scaling;
+  Tensor weight_amax;
+  // A weight that came quantized. FSDP2 frees these after forward, and refills them for backward.
+  Tensor quantized_weight;
+  Fp8 weight_cast;
+  bool weight_cast_is_colwise = false;
+
+  template <class Visit>
+  void for_each_field(const Visit& visit) {
+    visit(recipe, compute_dtype, input_dtype, weight_dtype, bias_dtype, in_features, compiling,
+          grad_is_cast, grad_report, delayed_amaxes, pending, input_block_amax, weight_block_amax,
+          input_scaling, weight_amax, quantized_weight, weight_cast.data, weight_cast.scale,
+          weight_cast.scaling, weight_cast_is_colwise);
+  }
+};
+
+// Compiled autograd can trace only what a context holds as IValues.
+template <class Field>
+c10::IValue to_ivalue(const Field& field) {
+  if constexpr (std::is_same_v<Field, Tensor>) {
+    return if_defined(field);
+  } else if constexpr (std::is_same_v<Field, Scaling>) {
+    return to_text(field);
+  } else {
+    return field;
+  }
+}
+
+template <class Field>
+void from_ivalue(const c10::IValue& value, Field& field) {
+  if constexpr (std::is_same_v<Field, Tensor>) {
+    field = or_undefined(value.toOptional<Tensor>());
+  } else if constexpr (std::is_same_v<Field, Scaling>) {
+    field = parse_scaling(value.toStringView());
+  } else {
+    field = value.to<Field>();
+  }
+}
+
+void store(Kept& kept, AutogradContext* context) {
+  kept.for_each_field([&](const auto&... fields) {
+    context->saved_data["kept"] = c10::ivalue::Tuple::create({to_ivalue(fields)...});
+  });
+}
+
+Kept load(AutogradContext* context) {
+  Kept kept;
+  const c10::IValue* value = context->saved_data["kept"].toTupleRef().elements().begin();
+  kept.for_each_field([&](auto&... fields) { (from_ivalue(*value++, fields), ...); });
+  // Autograd frees only saved tensors, and a graph may live on long after its backward.
+  if (kept.weight_cast.data.defined() && !kept.quantized_weight.defined() &&
+      !torch::autograd::get_current_graph_task_keep_graph()) {
+    context->saved_data.erase("kept");
+  }
+  return kept;
+}
+
 struct Call {
-  std::string_view recipe;
-  at::ScalarType compute_dtype;
+  Recipe recipe;
+  LayerCasts casts;
+  Operand input;
+  Operand weight;
   bool wants_grad_input;
   bool wants_grad_weight;
   bool wants_grad_bias;
-  bool compiling;
-  Tensor step;  // Delayed scaling's, else undefined.
-  Tensor pending;
+  Kept kept;
 };
-
-// What backward needs besides the saved tensors. Its own tensors are a few floats each, and go
-// around saved-tensor hooks: `pending` must stay the layer's, never an offloaded copy.
-struct Kept {
-  std::string recipe;
-  at::ScalarType compute_dtype;
-  at::ScalarType input_dtype;
-  at::ScalarType weight_dtype;
-  SymInt in_features;
-  std::optional<at::ScalarType> bias_dtype;
-  bool compiling;
-  Tensor weight_amax;
-  Tensor step;
-  Tensor pending;
-  Tensor input_measured;
-  Tensor weight_measured;
-
-  void store(AutogradContext* context) const {
-    context->saved_data["kept"] = c10::ivalue::Tuple::create(
-        {recipe, compute_dtype, input_dtype, weight_dtype, in_features, bias_dtype, compiling,
-         if_defined(weight_amax), if_defined(step), if_defined(pending), if_defined(input_measured),
-         if_defined(weight_measured)});
-  }
-
-  static Kept load(AutogradContext* context) {
-    const auto items = context->saved_data["kept"].toTupleRef().elements().asArrayRef();
-    const auto tensor = [&](size_t i) { return or_undefined(items[i].toOptional<Tensor>()); };
-    return {items[0].toStringRef(),
-            items[1].toScalarType(),
-            items[2].toScalarType(),
-            items[3].toScalarType(),
-            items[4].toSymInt(),
-            items[5].toOptional<at::ScalarType>(),
-            items[6].toBool(),
-            tensor(7),
-            tensor(8),
-            tensor(9),
-            tensor(10),
-            tensor(11)};
-  }
-};
-
-std::optional<Scaling> scaling_of(const std::optional<Gemm>& gemm, Scaling Gemm::* operand,
-                                  bool runs = true) {
-  return gemm && runs ? std::optional((*gemm).*operand) : std::nullopt;
-}
 
 Tensor as_matrix(const Tensor& x, at::ScalarType dtype) {
   return x.reshape_symint({row_count(x.sym_sizes()), column_count(x.sym_sizes())}).to(dtype);
@@ -95,78 +123,160 @@ Tensor high_precision_output(const Tensor& input, const Tensor& weight, const Te
                                  with_features(input, weight.sym_size(0)));
 }
 
+// grad @ weight, for a weight that exists only with a scale for each row. Those scales run along
+// this GEMM's K, where no GEMM takes them, so they move to the gradient's columns.
+Tensor product_with_folded_scales(const Tensor& grad, const Gemm& gemm, const Kept& kept) {
+  const Fp8& weight = kept.weight_cast;
+  const Tensor folded = grad * weight.scale.narrow_symint(0, 0, grad.sym_size(-1));
+  const Operand g = cast_operand(folded, {}, {.rowwise = gemm.a}, {.role = Role::kGradOutput});
+  const Fp8 unscaled{.data = weight.data,
+                     .scale = weight.scale.new_ones({1}),
+                     .scaling = {.format = weight.scaling.format, .rounding = Rounding::kPow2}};
+  return multiply(g.rowwise, transposed(unscaled, g.rowwise.data),
+                  with_features(grad, kept.in_features), {}, kept.input_dtype, gemm.fast_accum);
+}
+
+bool folds_weight_scales(const Kept& kept) {
+  return kept.weight_cast.data.defined() && !kept.weight_cast_is_colwise &&
+         kept.weight_cast.scaling.tile.is_row();
+}
+
+Fp8 colwise_weight(const Tensor& weight, const Scaling& scaling, const Tensor& after,
+                   const Kept& kept) {
+  if (kept.weight_cast_is_colwise) {
+    return kept.weight_cast;
+  }
+  if (transposes_exactly(kept.weight_cast)) {
+    return transposed(kept.weight_cast, after);
+  }
+  return with_casts(weight, {.colwise_amax = kept.weight_amax}, {.colwise = scaling},
+                    {.role = Role::kWeight})
+      .colwise;
+}
+
+Tensor grad_input(const Tensor& grad, const Fp8& grad_rowwise, const Tensor& weight,
+                  const std::optional<Gemm>& gemm, const Kept& kept) {
+  const c10::SymDimVector size = with_features(grad, kept.in_features);
+  if (!gemm) {
+    return at::mm(as_matrix(grad, kept.compute_dtype), weight.to(kept.compute_dtype))
+        .view_symint(size);
+  }
+  if (folds_weight_scales(kept)) {
+    return product_with_folded_scales(grad, *gemm, kept);
+  }
+  return multiply(grad_rowwise, colwise_weight(weight, gemm->b, grad_rowwise.data, kept), size, {},
+                  kept.input_dtype, gemm->fast_accum);
+}
+
+// `input` is the transposed cast, or for a high-precision GEMM the input itself.
+Tensor grad_weight(const Tensor& grad, const Fp8& grad_colwise, const Fp8& input,
+                   const std::optional<Gemm>& gemm, const Kept& kept) {
+  if (!gemm) {
+    return at::mm(as_matrix(grad, kept.compute_dtype).t(),
+                  as_matrix(input.data, kept.compute_dtype));
+  }
+  return multiply(grad_colwise, input, {grad.sym_size(-1), kept.in_features}, {}, kept.weight_dtype,
+                  gemm->fast_accum);
+}
+
+Operand cast_gradient(const Tensor& grad, const Recipe& recipe, const CastSpec& spec,
+                      bool column_sums, const Kept& kept) {
+  const CastOptions options{.role = Role::kGradOutput,
+                            .delayed_amaxes = kept.delayed_amaxes,
+                            .compiling = kept.compiling,
+                            .column_sums = column_sums};
+  if (kept.grad_is_cast) {
+    return with_casts(grad, {}, spec, options);
+  }
+  const bool was_reported = kept.grad_report.defined() && kept.grad_report.numel() > 0;
+  const Operand known = Operand::from_report(grad, was_reported ? kept.grad_report : Tensor(),
+                                             casts_for(recipe, true, true).grad_output);
+  return cast_operand(grad, known, spec, options);
+}
+
+void record_amaxes(Kept& kept, const Operand& grad) {
+  dispatch<record_amax>("torchfp8::_record_amax", kept.pending, kept.delayed_amaxes,
+                        if_defined(kept.input_block_amax), if_defined(kept.weight_block_amax),
+                        if_defined(grad.block_amax));
+  if (!kept.compiling) {  // A compiled graph raises the versions of what it writes by itself.
+    torch::autograd::impl::bump_version(kept.pending);
+  }
+}
+
 struct Float8Linear : torch::autograd::Function<Float8Linear> {
   // Backward reads nothing but its context, so compiled autograd may trace it.
   static constexpr bool is_traceable = true;
 
   static Tensor forward(AutogradContext* context, const Tensor& input, const Tensor& weight,
-                        const OptionalTensor& bias, const Call& call) {
+                        const OptionalTensor& bias, Call* call) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    const Recipe recipe = parse_recipe(call.recipe);
-    const Wanted of_input{scaling_of(recipe.output, &Gemm::a),
-                          scaling_of(recipe.grad_weight, &Gemm::b, call.wants_grad_weight)};
-    const Wanted of_weight{scaling_of(recipe.output, &Gemm::b),
-                           scaling_of(recipe.grad_input, &Gemm::b, call.wants_grad_input)};
+    const Kept& kept = call->kept;
+    CastOptions options{
+        .role = Role::kInput, .delayed_amaxes = kept.delayed_amaxes, .compiling = kept.compiling};
+    const Operand x = cast_operand(input, call->input, call->casts.input, options);
+    options.role = Role::kWeight;
+    const Operand w =
+        with_casts(weight, with_amaxes(weight, call->weight, call->casts.weight, options),
+                   {.rowwise = call->casts.weight.rowwise}, options);
 
-    const Casts x = cast_input(input, of_input, call.step, call.compiling);
-    const auto [w, weight_amax] = cast_weight(weight, of_weight, call.step);
+    if (call->wants_grad_input || call->wants_grad_weight || call->wants_grad_bias) {
+      keep_for_backward(context, *call, input, x, weight, w);
+    }
+    const std::optional<Gemm>& gemm = call->recipe.output;
+    if (!gemm) {
+      return high_precision_output(input, weight, or_undefined(bias), kept.compute_dtype);
+    }
+    return multiply(x.rowwise, w.rowwise, with_features(input, weight.sym_size(0)),
+                    or_undefined(bias), kept.compute_dtype, gemm->fast_accum);
+  }
 
-    if (call.wants_grad_input || call.wants_grad_weight || call.wants_grad_bias) {
-      // A shared cast may have columns that this layer did not ask for.
-      const Fp8 columns = of_input.columns ? x.columns : Fp8{};
-      Tensor kept_input = columns.data;
-      if (call.wants_grad_weight && !recipe.grad_weight) {
-        kept_input = input.to(call.compute_dtype);
-      }
-      context->save_for_backward(
-          {kept_input, columns.scale, call.wants_grad_input ? weight : Tensor()});
-      Kept{.recipe = std::string(call.recipe),
-           .compute_dtype = call.compute_dtype,
-           .input_dtype = input.scalar_type(),
-           .weight_dtype = weight.scalar_type(),
-           .in_features = weight.sym_size(1),
-           .bias_dtype = dtype_if_given(bias),
-           .compiling = call.compiling,
-           .weight_amax = weight_amax,
-           .step = call.step,
-           .pending = call.pending,
-           .input_measured = x.block_amax,
-           .weight_measured = w.block_amax}
-          .store(context);
+  static void keep_for_backward(AutogradContext* context, Call& call, const Tensor& input,
+                                const Operand& x, const Tensor& weight, const Operand& w) {
+    Kept& kept = call.kept;
+    Fp8 saved_input = call.casts.input.colwise ? x.colwise : Fp8{};
+    if (call.wants_grad_weight && !call.recipe.grad_weight) {
+      saved_input.data = input.to(kept.compute_dtype);
     }
-    if (!recipe.output) {
-      return high_precision_output(input, weight, or_undefined(bias), call.compute_dtype);
+    const bool saves_weight = call.wants_grad_input && !kept.quantized_weight.defined();
+    context->save_for_backward(
+        {saved_input.data, saved_input.scale, saves_weight ? weight : Tensor()});
+    kept.input_scaling = saved_input.scaling;
+    kept.input_block_amax = x.block_amax;
+    kept.weight_block_amax = w.block_amax;
+    kept.weight_amax = w.colwise_amax;
+    if (call.casts.weight.colwise) {
+      kept.weight_cast_is_colwise = call.weight.colwise.data.defined();
+      kept.weight_cast = kept.weight_cast_is_colwise ? call.weight.colwise : call.weight.rowwise;
     }
-    return multiply(x.rows, w.rows, with_features(input, weight.sym_size(0)), or_undefined(bias),
-                    call.compute_dtype, recipe.output->fast_accum);
+    store(kept, context);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     refuse_double_backward();
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    Kept kept = Kept::load(context);
-    const Recipe recipe = parse_recipe(kept.recipe);
     const variable_list saved = context->get_saved_variables();
+    Kept kept = load(context);
+    const Recipe recipe = parse_recipe(kept.recipe);
     const Tensor& grad = grads[0];
     const bool wants_grad_input = context->needs_input_grad(0);
     const bool wants_grad_weight = context->needs_input_grad(1);
     const bool wants_grad_bias = kept.bias_dtype && context->needs_input_grad(2);
 
-    const Wanted of_grad{scaling_of(recipe.grad_input, &Gemm::a, wants_grad_input),
-                         scaling_of(recipe.grad_weight, &Gemm::a, wants_grad_weight)};
-    const Casts g = cast_grad_output(grad, of_grad, kept.step, kept.compiling, wants_grad_bias);
-    if (kept.step.defined()) {
-      dispatch<record_amax>("torchfp8::_record_amax", kept.pending, kept.step,
-                            if_defined(kept.input_measured), if_defined(kept.weight_measured),
-                            if_defined(g.block_amax));
+    const LayerCasts casts =
+        casts_for(recipe, wants_grad_input && !folds_weight_scales(kept), wants_grad_weight);
+    const Operand g = cast_gradient(grad, recipe, casts.grad_output, wants_grad_bias, kept);
+    if (kept.delayed_amaxes.defined()) {
+      record_amaxes(kept, g);
     }
 
     variable_list result(4);
     if (wants_grad_input) {
-      result[0] = grad_input(grad, g.rows, saved[2], recipe.grad_input, kept);
+      const Tensor& weight = kept.quantized_weight.defined() ? kept.quantized_weight : saved[2];
+      result[0] = grad_input(grad, g.rowwise, weight, recipe.grad_input, kept);
     }
     if (wants_grad_weight) {
-      result[1] = grad_weight(grad, g.columns, saved[0], saved[1], recipe.grad_weight, kept);
+      const Fp8 input{.data = saved[0], .scale = saved[1], .scaling = kept.input_scaling};
+      result[1] = grad_weight(grad, g.colwise, input, recipe.grad_weight, kept);
     }
     if (wants_grad_bias) {
       const Tensor terms =
@@ -174,27 +284,6 @@ struct Float8Linear : torch::autograd::Function<Float8Linear> {
       result[2] = in_dtype(terms.sum(0, false, at::kFloat), kept.bias_dtype);
     }
     return result;
-  }
-
-  static Tensor grad_input(const Tensor& grad, const Fp8& grad_rows, const Tensor& weight,
-                           const std::optional<Gemm>& gemm, const Kept& kept) {
-    const c10::SymDimVector size = with_features(grad, kept.in_features);
-    if (!gemm) {
-      return at::mm(as_matrix(grad, kept.compute_dtype), weight.to(kept.compute_dtype))
-          .view_symint(size);
-    }
-    return multiply(grad_rows, cast_transposed_weight(weight, gemm->b, kept.weight_amax), size, {},
-                    kept.input_dtype, gemm->fast_accum);
-  }
-
-  static Tensor grad_weight(const Tensor& grad, const Fp8& grad_columns, const Tensor& input,
-                            const Tensor& input_scale, const std::optional<Gemm>& gemm,
-                            const Kept& kept) {
-    if (!gemm) {
-      return at::mm(as_matrix(grad, kept.compute_dtype).t(), as_matrix(input, kept.compute_dtype));
-    }
-    return multiply(grad_columns, {.data = input, .scale = input_scale, .scaling = gemm->b},
-                    {grad.sym_size(-1), kept.in_features}, {}, kept.weight_dtype, gemm->fast_accum);
   }
 };
 
@@ -235,29 +324,48 @@ at::ScalarType output_dtype(const Tensor& input, const Tensor& weight, const Opt
   return input.scalar_type();
 }
 
+Tensor linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
+              std::string_view recipe) {
+  return layer_linear(input, weight, bias, recipe, std::nullopt, std::nullopt, false);
+}
+
 }  // namespace
 
 Tensor layer_linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
-                    std::string_view recipe, const OptionalTensor& step,
-                    const OptionalTensor& pending, bool compiling) {
+                    std::string_view recipe_text, const OptionalTensor& delayed_amaxes,
+                    const OptionalTensor& pending, bool compiling, const OperandParts& input_parts,
+                    OptionalText input_scaling, const OperandParts& weight_parts,
+                    OptionalText weight_scaling, const OptionalTensor& grad_report,
+                    bool grad_is_cast) {
   check_arguments(input, weight, bias);
-  TORCH_CHECK_VALUE(is_given(step) == is_given(pending), "pass both step and pending, or neither.");
+  TORCH_CHECK_VALUE(is_given(delayed_amaxes) == is_given(pending),
+                    "pass both step and pending, or neither.");
   const bool records = at::GradMode::is_enabled();
-  return Float8Linear::apply(
-      input, weight, bias,
-      Call{.recipe = recipe,
-           .compute_dtype = output_dtype(input, weight, bias),
-           .wants_grad_input = records && input.requires_grad(),
-           .wants_grad_weight = records && weight.requires_grad(),
-           .wants_grad_bias = records && is_given(bias) && bias->requires_grad(),
-           .compiling = compiling,
-           .step = or_undefined(step),
-           .pending = or_undefined(pending)});
-}
-
-static Tensor linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
-                     std::string_view recipe) {
-  return layer_linear(input, weight, bias, recipe, std::nullopt, std::nullopt, false);
+  const bool wants_grad_input = records && input.requires_grad();
+  const bool wants_grad_weight = records && weight.requires_grad();
+  const Recipe recipe = parse_recipe(recipe_text);
+  const LayerCasts casts = casts_for(recipe, wants_grad_input, wants_grad_weight);
+  const bool is_quantized = weight_parts && weight.key_set().has(c10::DispatchKey::Python);
+  Call call{.recipe = recipe,
+            .casts = casts,
+            .input = Operand::from_parts(input_parts, casts.input, input_scaling),
+            .weight = Operand::from_parts(weight_parts, casts.weight, weight_scaling),
+            .wants_grad_input = wants_grad_input,
+            .wants_grad_weight = wants_grad_weight,
+            .wants_grad_bias = records && is_given(bias) && bias->requires_grad(),
+            .kept = {.recipe = std::string(recipe_text),
+                     .compute_dtype = output_dtype(input, weight, bias),
+                     .input_dtype = input.scalar_type(),
+                     .weight_dtype = weight.scalar_type(),
+                     .bias_dtype = dtype_if_given(bias),
+                     .in_features = weight.sym_size(1),
+                     .compiling = compiling,
+                     .grad_is_cast = grad_is_cast,
+                     .grad_report = or_undefined(grad_report),
+                     .delayed_amaxes = or_undefined(delayed_amaxes),
+                     .pending = or_undefined(pending),
+                     .quantized_weight = is_quantized && wants_grad_input ? weight : Tensor()}};
+  return Float8Linear::apply(input, weight, bias, &call);
 }
 
 TORCH_LIBRARY_FRAGMENT(torchfp8, library) {
@@ -265,9 +373,13 @@ TORCH_LIBRARY_FRAGMENT(torchfp8, library) {
       library,
       "linear(Tensor input, Tensor weight, Tensor? bias=None, str recipe='tensorwise') -> Tensor",
       TORCH_FN(linear));
+  // Exported programs hold the first seven arguments by name. `step` is `delayed_amaxes`.
   define_composite(library,
                    "_linear(Tensor input, Tensor weight, Tensor? bias, str recipe, Tensor? step, "
-                   "Tensor? pending, bool compiling) -> Tensor",
+                   "Tensor? pending, bool compiling, Tensor?[]? input_parts=None, "
+                   "str? input_scaling=None, Tensor?[]? weight_parts=None, "
+                   "str? weight_scaling=None, Tensor? grad_report=None, bool grad_is_cast=False) "
+                   "-> Tensor",
                    TORCH_FN(layer_linear));
 }
 

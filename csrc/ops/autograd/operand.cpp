@@ -2,63 +2,165 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
-#include "ops/kernels/operators.h"
 #include "ops/support/dispatch.h"
 
 namespace torchfp8::ops {
 namespace {
 
-Tensor amax_for(const std::optional<Scaling>& scaling, const Tensor& of_tensor,
-                const Tensor& of_lines) {
-  if (!scaling || !scaling->tile.spans_axis()) {
-    return {};
-  }
-  return scaling->tile.is_tensor() ? of_tensor : of_lines;
-}
+constexpr Tile kWhole{.rows = 0, .columns = 0};
+constexpr Tile kLine{.rows = 1, .columns = 0};
+
+enum Part : uint8_t {
+  kRowwiseData,
+  kRowwiseScale,
+  kColwiseData,
+  kColwiseScale,
+  kBlockAmax,
+  kColumnSums,
+  kRowwiseAmax,
+  kColwiseAmax,
+  kParts,
+};
 
 OptionalText text_of(const std::optional<Scaling>& scaling) {
   return scaling ? OptionalText(to_text(*scaling)) : std::nullopt;
 }
 
+std::optional<Scaling> parsed(OptionalText text) {
+  return text ? std::optional(parse_scaling(*text)) : std::nullopt;
+}
+
+// The orientations that must come from the high-precision tensor.
+CastSpec missing_from(const Operand& known, CastSpec spec) {
+  if (known.rowwise.data.defined() || transposes_exactly(known.colwise)) {
+    spec.rowwise.reset();
+  }
+  if (known.colwise.data.defined() || transposes_exactly(known.rowwise)) {
+    spec.colwise.reset();
+  }
+  return spec;
+}
+
+// Gives `rows` and `columns` to the orientations that have `tile`.
+void supply(Operand& operand, const CastSpec& spec, Tile tile, const Tensor& rows,
+            const Tensor& columns) {
+  if (spec.rowwise && spec.rowwise->tile == tile) {
+    operand.rowwise_amax = rows;
+  }
+  if (spec.colwise && spec.colwise->tile == tile) {
+    operand.colwise_amax = columns;
+  }
+}
+
+// `lines` holds the amax of each of x's rows, then of each column.
+void supply_lines(Operand& operand, const CastSpec& spec, const Tensor& x, const Tensor& lines) {
+  const SymInt rows = row_count(x.sym_sizes());
+  supply(operand, spec, kLine, lines.narrow_symint(0, 0, rows),
+         lines.narrow_symint(0, rows, column_count(x.sym_sizes())));
+}
+
+// The cast stage alone, for a cast that several calls of layers will take.
+QuantizeResult cast_ahead(const Tensor& x, OptionalText rowwise, OptionalText colwise, int64_t role,
+                          const OptionalTensor& delayed_amaxes, const OptionalTensor& reported) {
+  const CastSpec spec{.rowwise = parsed(rowwise), .colwise = parsed(colwise)};
+  const Operand operand = cast_operand(
+      x, Operand::from_report(x, or_undefined(reported), spec), spec,
+      {.role = static_cast<Role>(role), .delayed_amaxes = or_undefined(delayed_amaxes)});
+  return {if_defined(operand.rowwise.data), if_defined(operand.rowwise.scale),
+          if_defined(operand.colwise.data), if_defined(operand.colwise.scale),
+          if_defined(operand.block_amax),   std::nullopt};
+}
+
 }  // namespace
 
-Tensor Amaxes::for_rows(const std::optional<Scaling>& scaling) const {
-  return amax_for(scaling, tensor, rows);
-}
-
-Tensor Amaxes::for_columns(const std::optional<Scaling>& scaling) const {
-  return amax_for(scaling, tensor, columns);
-}
-
-Amaxes measure_tensor(const Tensor& x, const Tensor& step, int64_t operand) {
-  return {.tensor = dispatch<amax_candidates>("torchfp8::_amax_candidates", x, if_defined(step),
-                                              operand)};
-}
-
-Amaxes measure_lines(const Tensor& x) {
-  return split_lines(x, dispatch<line_amax>("torchfp8::_line_amax", x));
-}
-
-Amaxes split_lines(const Tensor& x, const Tensor& lines) {
-  const SymInt rows = row_count(x.sym_sizes());
-  return {.rows = lines.narrow_symint(0, 0, rows),
-          .columns = lines.narrow_symint(0, rows, column_count(x.sym_sizes()))};
-}
-
-Casts cast_operand(const Tensor& x, const Wanted& wanted, const Amaxes& known, Extras extras) {
-  if (!wanted.any()) {
+Operand Operand::from_parts(const OperandParts& parts, const CastSpec& spec, OptionalText scaling) {
+  if (!parts) {
     return {};
   }
+  TORCH_CHECK_VALUE(parts->size() == kParts, "an operand has ", parts->size(), " parts. It needs ",
+                    int{kParts}, ".");
+  const auto part = [&](Part which) { return or_undefined(parts->get(which)); };
+  const auto orientation = [&](Part data, Part scale, const std::optional<Scaling>& needed) {
+    const std::optional<Scaling> actual = scaling ? parsed(scaling) : needed;
+    return actual ? Fp8{.data = part(data), .scale = part(scale), .scaling = *actual} : Fp8{};
+  };
+  return {.rowwise = orientation(kRowwiseData, kRowwiseScale, spec.rowwise),
+          .colwise = orientation(kColwiseData, kColwiseScale, spec.colwise),
+          .block_amax = part(kBlockAmax),
+          .column_sums = part(kColumnSums),
+          .rowwise_amax = part(kRowwiseAmax),
+          .colwise_amax = part(kColwiseAmax)};
+}
+
+Operand Operand::from_report(const Tensor& x, const Tensor& reported, const CastSpec& spec) {
+  Operand operand;
+  if (reported.defined() && spec.has_tile(kLine)) {
+    supply_lines(operand, spec, x, reported);
+  } else if (reported.defined()) {
+    supply(operand, spec, kWhole, reported, reported);
+  }
+  return operand;
+}
+
+Operand with_amaxes(const Tensor& x, Operand known, const CastSpec& wanted,
+                    const CastOptions& options) {
+  const CastSpec spec = missing_from(known, wanted);
+  if (!spec.any() || known.rowwise_amax.defined() || known.colwise_amax.defined()) {
+    return known;
+  }
+  // A weight is cast again in backward, and one pass over it now serves both casts.
+  const bool serves_backward = options.role == Role::kWeight && spec.rowwise && spec.colwise &&
+                               spec.rowwise->tile == spec.colwise->tile;
+  if (options.delayed_amaxes.defined() || (serves_backward && spec.has_tile(kWhole))) {
+    const Tensor amax = dispatch<amax_candidates>(
+        "torchfp8::_amax_candidates", x, if_defined(options.delayed_amaxes), int64_t(options.role));
+    supply(known, spec, kWhole, amax, amax);
+  } else if (serves_backward && spec.has_tile(kLine)) {
+    supply_lines(known, spec, x, dispatch<line_amax>("torchfp8::_line_amax", x));
+  } else if (options.compiling && options.role != Role::kWeight && spec.has_tile(kWhole) &&
+             x.sym_size(-1).maybe_as_int() != 0) {
+    // Inductor fuses these ATen operators into whatever produces x, which it cannot do with ours.
+    // Kept in x's dtype, the maxima are rounded just as x is.
+    const Tensor amax = x.abs().amax(-1);
+    supply(known, spec, kWhole, amax, amax);
+  }
+  return known;
+}
+
+Operand with_casts(const Tensor& x, Operand known, const CastSpec& wanted,
+                   const CastOptions& options) {
+  const CastSpec spec = missing_from(known, wanted);
+  if (wanted.rowwise && !spec.rowwise && !known.rowwise.data.defined()) {
+    known.rowwise = transposed(known.colwise);
+  }
+  if (wanted.colwise && !spec.colwise && !known.colwise.data.defined()) {
+    known.colwise = transposed(known.rowwise);
+  }
+  if (!spec.any()) {
+    return known;
+  }
   const auto [rows, rows_scale, columns, columns_scale, block_amax, column_sums] =
-      dispatch<quantize>("torchfp8::quantize", x, text_of(wanted.rows), text_of(wanted.columns),
-                         if_defined(known.for_rows(wanted.rows)),
-                         if_defined(known.for_columns(wanted.columns)), extras.block_amax,
-                         extras.column_sums);
-  return {.rows = {or_undefined(rows), or_undefined(rows_scale), wanted.rows.value_or(Scaling{})},
-          .columns = {or_undefined(columns), or_undefined(columns_scale),
-                      wanted.columns.value_or(Scaling{})},
-          .block_amax = or_undefined(block_amax),
-          .column_sums = or_undefined(column_sums)};
+      dispatch<quantize>("torchfp8::quantize", x, text_of(spec.rowwise), text_of(spec.colwise),
+                         spec.rowwise ? if_defined(known.rowwise_amax) : std::nullopt,
+                         spec.colwise ? if_defined(known.colwise_amax) : std::nullopt,
+                         options.delayed_amaxes.defined(), options.column_sums);
+  if (spec.rowwise) {
+    known.rowwise = {or_undefined(rows), or_undefined(rows_scale), *spec.rowwise};
+  }
+  if (spec.colwise) {
+    known.colwise = {or_undefined(columns), or_undefined(columns_scale), *spec.colwise};
+  }
+  known.block_amax = or_undefined(block_amax);
+  known.column_sums = or_undefined(column_sums);
+  return known;
+}
+
+bool transposes_exactly(const Fp8& x) { return x.data.defined() && x.scaling.tile.rows != 1; }
+
+Fp8 transposed(const Fp8& x, const Tensor& after) {
+  auto [data, scale] = dispatch<transpose>("torchfp8::_transpose", x.data, x.scale,
+                                           to_text(x.scaling), if_defined(after));
+  return {.data = std::move(data), .scale = std::move(scale), .scaling = x.scaling};
 }
 
 Tensor multiply(const Fp8& a, const Fp8& b, c10::SymIntArrayRef size, const Tensor& bias,
@@ -67,6 +169,14 @@ Tensor multiply(const Fp8& a, const Fp8& b, c10::SymIntArrayRef size, const Tens
   return dispatch<scaled_mm>("torchfp8::scaled_mm", a.data, a.scale, to_text(a.scaling), b.data,
                              b.scale, to_text(b.scaling), size, if_defined(bias), dtype,
                              fast_accum);
+}
+
+TORCH_LIBRARY_FRAGMENT(torchfp8, library) {
+  define_composite(library,
+                   "_cast_ahead(Tensor x, str? rowwise, str? colwise, int role, "
+                   "Tensor? delayed_amaxes, Tensor? reported) "
+                   "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+                   TORCH_FN(cast_ahead));
 }
 
 }  // namespace torchfp8::ops

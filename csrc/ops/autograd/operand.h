@@ -1,55 +1,68 @@
-// Quantizes an operand of a linear layer, reading it no more often than its amax source requires.
+// A quantized operand, and the two stages of a layer that work on it: cast and multiply.
+//
+// Note [Operands]
+// A layer takes each operand as a tensor, which autograd follows, and beside it whatever already
+// exists of its FP8 form: casts, or only amaxes. The cast stage adds what is missing, and reads the
+// tensor only for that. Shared, reused, gathered and users' own casts all arrive this way. The
+// caller answers for their being the tensor's present value; nothing here remembers anything.
 #pragma once
 
-#include "core/recipe.h"
-#include "ops/support/tensors.h"
+#include <ATen/core/List.h>
+
+#include "ops/autograd/cast_spec.h"
+#include "ops/kernels/operators.h"
 
 namespace torchfp8::ops {
 
-// The orientations that a pass needs.
-struct Wanted {
-  std::optional<Scaling> rows;
-  std::optional<Scaling> columns;
+// An operand's tensors as they cross the dispatcher, in the order of torchfp8/_tensor/operand.py.
+using OperandParts = std::optional<c10::List<OptionalTensor>>;
 
-  bool any() const { return rows || columns; }
-  bool has_tile(Tile tile) const {
-    return (rows && rows->tile == tile) || (columns && columns->tile == tile);
-  }
-  bool covers(const Wanted& other) const {
-    return (!other.rows || other.rows == rows) && (!other.columns || other.columns == columns);
-  }
+// Any tensor may be undefined.
+struct Operand {
+  Fp8 rowwise;
+  Fp8 colwise;
+  Tensor block_amax;   // What the cast measured, for delayed scaling's history.
+  Tensor column_sums;  // For the bias's gradient.
+  // What to scale an orientation by, in the form that `quantize` takes.
+  Tensor rowwise_amax;
+  Tensor colwise_amax;
+
+  // The casts have `scaling` if that is given, and otherwise those of `spec`.
+  static Operand from_parts(const OperandParts& parts, const CastSpec& spec, OptionalText scaling);
+  // `reported` is what the producer of `x` measured when it was asked for `spec.report()`.
+  static Operand from_report(const Tensor& x, const Tensor& reported, const CastSpec& spec);
+
+  bool has_casts() const { return rowwise.data.defined() || colwise.data.defined(); }
 };
 
-// What is known of a tensor before it is quantized. `quantize` measures whatever is missing.
-struct Amaxes {
-  Tensor tensor;  // Candidates.
-  Tensor rows;
-  Tensor columns;
+// The values index delayed scaling's amaxes.
+enum class Role : uint8_t { kInput, kWeight, kGradOutput };
 
-  Tensor for_rows(const std::optional<Scaling>& scaling) const;
-  Tensor for_columns(const std::optional<Scaling>& scaling) const;
-};
-
-// `step` is delayed scaling's, and may be undefined.
-Amaxes measure_tensor(const Tensor& x, const Tensor& step, int64_t operand);
-Amaxes measure_lines(const Tensor& x);
-// `lines` holds the amax of each of x's rows, then of each column.
-Amaxes split_lines(const Tensor& x, const Tensor& lines);
-
-struct Casts {
-  Fp8 rows;
-  Fp8 columns;
-  Tensor block_amax;
-  Tensor column_sums;
-};
-
-struct Extras {
-  bool block_amax = false;
+struct CastOptions {
+  Role role;
+  Tensor delayed_amaxes;  // Undefined without delayed scaling.
+  bool compiling = false;
   bool column_sums = false;
 };
 
-Casts cast_operand(const Tensor& x, const Wanted& wanted, const Amaxes& known, Extras extras);
+// Adds the amaxes that are cheaper to get now than inside `quantize`.
+Operand with_amaxes(const Tensor& x, Operand known, const CastSpec& spec,
+                    const CastOptions& options);
+// Adds the orientations of `spec` that `known` lacks: by transposing its bytes where that is exact,
+// and otherwise from `x`.
+Operand with_casts(const Tensor& x, Operand known, const CastSpec& spec,
+                   const CastOptions& options);
 
+inline Operand cast_operand(const Tensor& x, const Operand& known, const CastSpec& spec,
+                            const CastOptions& options) {
+  return with_casts(x, with_amaxes(x, known, spec, options), spec, options);
+}
+
+// `after` keeps a compiler from moving the work ahead of that tensor, into the forward pass.
+Fp8 transposed(const Fp8& x, const Tensor& after = {});
+bool transposes_exactly(const Fp8& x);
+
+// [M, K] @ [N, K].mT + bias, in the shape `size`.
 Tensor multiply(const Fp8& a, const Fp8& b, c10::SymIntArrayRef size, const Tensor& bias,
                 at::ScalarType dtype, bool fast_accum);
 

@@ -1,158 +1,170 @@
-"""The forwards of fused norms and MLPs.
+"""The fused classes, and the swap to them.
 
-Each leaves the work to its original class where the operators would not repeat it exactly, where
-FP8 is off, and when compiled: Inductor fuses the original with the amax that follows it.
+A fused module runs its own code where that is no longer what was recognised, where the operators
+would not repeat it exactly, where FP8 is off, and when compiled.
 """
 
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchfp8._conversion.fusion.patterns import GatedMlp, LlamaNorm, is_silu
-from torchfp8._conversion.sites import DTYPES
-from torchfp8._native import _C, ops
-from torchfp8._nn.projection import Projection
+from torchfp8._conversion import classes, sharing
+from torchfp8._conversion.fusion import patterns
+from torchfp8._conversion.fusion.patterns import GatedMlp, Match, TorchNorm, WrittenOutNorm
+from torchfp8._native import _C
+from torchfp8._nn.linear import Converted
+from torchfp8._nn.mlp import gated_mlp
+from torchfp8._nn.norm import are_plain, fits_norm_kernel, fused_norm, memory_order
 from torchfp8._recipe import Recipe
-from torchfp8._scaling import Scaling
 from torchfp8._state.autocast import current_setting
+from torchfp8._torch_compat import autocast_widens
 
 # What `nn.RMSNorm(eps=None)` adds, whatever the input's dtype.
 _DEFAULT_EPSILON = torch.finfo(torch.float32).eps
-# The norms that autocast runs in fp32, by device.
-_WIDENED_BY_AUTOCAST = {
-    (name, device.lower())
-    for name in ("layer_norm", "rms_norm")
-    for device in ("CPU", "CUDA")
-    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{device}")
-}
+_RELEASED_ATTRIBUTE = "_float8_consumer"
 
 
-@dataclass(eq=False)
-class Consumer:
-    """The FP8 layer that a fused module probably feeds. It decides which amaxes are reported."""
+class Fused(sharing.HoldsFormula):
+    _float8_match: Match | None = None
 
-    projection: Projection | None
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({key: x for key, x in state.items() if key != _RELEASED_ATTRIBUTE})
+        self._float8_match = patterns.recognise(self)
 
-    def reports(self) -> tuple[str, str] | None:
-        """What to report of an input and of an output's gradient. None where FP8 is off."""
-        recipe = None if self.projection is None else self.projection.recipe
-        if (setting := current_setting(self)) is not None:
-            if not setting.enabled:
-                return None
-            recipe = recipe and (setting.recipe or recipe)
-        if recipe is None or recipe.history is not None:
-            return "none", "none"
-        if recipe.text not in _reports:
-            _reports[recipe.text] = _reports_for(recipe)
-        return _reports[recipe.text]
+    def _float8_holds_formula(self) -> bool:
+        return self._float8_match is not None and self._float8_match.holds_for(self)
 
 
-_reports: dict[str, tuple[str, str]] = {}
-
-
-def _reports_for(recipe: Recipe) -> tuple[str, str]:
-    def report(*scalings: Scaling | None) -> str:
-        tiles = {scaling.tile for scaling in scalings if scaling is not None}
-        return "lines" if (1, 0) in tiles else "tensor" if (0, 0) in tiles else "none"
-
-    output, grad_input, grad_weight = recipe.output, recipe.grad_input, recipe.grad_weight
-    return (
-        report(output.a if output else None, grad_weight.b if grad_weight else None),
-        report(grad_input.a if grad_input else None, grad_weight.a if grad_weight else None),
-    )
-
-
-def fits_norm_kernel(width: int) -> bool:
-    return 0 < width <= _C.WIDEST_NORM and width % _C.NORM_WIDTH_MULTIPLE == 0
-
-
-def _are_plain(first: Any, *others: Any) -> bool:
-    """Whether these are ordinary tensors of one dtype. Any but the first may be None."""
-    return (
-        type(first) is Tensor
-        and first.dtype in DTYPES
-        and (first.is_cuda or first.is_cpu)
-        and first.layout == torch.strided
-        and not first.is_nested
-        and all(
-            other is None or (type(other) in (Tensor, nn.Parameter) and other.dtype == first.dtype)
-            for other in others
+def fuse(model: nn.Module) -> None:
+    found, unsuited = False, []
+    for name, module in model.named_modules():
+        if isinstance(module, Converted) or classes.has_foreign_forward(module):
+            continue
+        if (match := patterns.recognise(module)) is None:
+            continue
+        if isinstance(match.pattern, GatedMlp):
+            if not _feeds_fp8(module, match.pattern):
+                continue
+        elif len(shape := _norm_shape(module, match.pattern)) != 1 or not fits_norm_kernel(*shape):
+            unsuited.append(name)
+            continue
+        found = True
+        classes.swap(module, _fused_class)
+        vars(module)["_float8_match"] = match
+    if unsuited:
+        warnings.warn(
+            f"fuse=True left {len(unsuited)} norms as they are, such as {unsuited[0]}. It fuses "
+            f"norms over one dimension that is a multiple of {_C.NORM_WIDTH_MULTIPLE} and at most "
+            f"{_C.WIDEST_NORM}.",
+            stacklevel=3,
         )
+    elif not found and _has_fp8(model):
+        warnings.warn(
+            f"fuse=True found no LayerNorm, RMSNorm or SwiGLU MLP in this {type(model).__name__} "
+            "whose arithmetic it knows, so nothing was fused.",
+            stacklevel=3,
+        )
+
+
+def unfuse(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, Fused):
+            classes.swap(module, classes.unswapped)
+            vars(module).pop("_float8_match", None)
+
+
+def _has_fp8(module: object) -> bool:
+    return isinstance(module, nn.Module) and any(isinstance(x, Converted) for x in module.modules())
+
+
+def _applies_silu(module: nn.Module, mlp: GatedMlp) -> bool:
+    return mlp.activation is None or patterns.is_silu(getattr(module, mlp.activation, None))
+
+
+def _feeds_fp8(module: nn.Module, mlp: GatedMlp) -> bool:
+    return _applies_silu(module, mlp) and _has_fp8(getattr(module, mlp.down, None))
+
+
+def _norm_shape(module: Any, norm: TorchNorm | WrittenOutNorm) -> tuple[int, ...]:
+    if isinstance(norm, TorchNorm):
+        return tuple(module.normalized_shape)
+    return tuple(getattr(module, norm.weight).shape)
+
+
+def _run(module: Fused, own_code: Callable[[], Any], inputs: tuple[Any, ...]) -> Any:
+    match, setting = module._float8_match, current_setting()
+    if match is None or (setting is not None and not setting.enabled):
+        return own_code()
+    x, pattern, recipe = next(iter(inputs), None), match.pattern, setting and setting.recipe
+    applies = len(inputs) == 1 and isinstance(x, Tensor)
+    applies = applies and match.holds_for(module) and match.accepts(module, inputs[0])
+    if isinstance(pattern, GatedMlp):
+        if not (applies and _applies_silu(module, pattern)):
+            return sharing.in_scope(module, own_code)
+        layers = [getattr(module, name) for name in pattern[:3]]
+        options = {"up_runs_first": pattern.up_runs_first, "recipe": recipe}
+        return sharing.in_scope(module, lambda: gated_mlp(module, x, *layers, **options))  # type: ignore[arg-type]
+    output = None
+    if applies and are_plain(x) and x.shape[-1:] == _norm_shape(module, pattern):
+        run = _torch_norm if isinstance(pattern, TorchNorm) else _written_out_norm
+        output = run(module, pattern, x, recipe) if fits_norm_kernel(x.shape[-1]) else None  # type: ignore[arg-type]
+    return own_code() if output is None else output
+
+
+def _torch_norm(module: Any, norm: TorchNorm, x: Tensor, recipe: Recipe | None) -> Tensor | None:
+    # LayerNorm's result is contiguous. RMSNorm's has the input's order on some devices.
+    if not norm.centered and memory_order(x) != list(range(x.dim())):
+        return None
+    weight, bias = module.weight, module.bias if norm.centered else None
+    if autocast_widens("layer_norm" if norm.centered else "rms_norm", x.device.type):
+        x, weight, bias = x.float(), *(t if t is None else t.float() for t in (weight, bias))
+    if not are_plain(x, weight, bias):
+        return None
+    return fused_norm(
+        module,
+        x,
+        weight,
+        bias,
+        epsilon=_DEFAULT_EPSILON if module.eps is None else module.eps,
+        centered=norm.centered,
+        normalized_dtype=torch.float32,
+        recipe=recipe,
     )
 
 
-class Fused(nn.Module):
-    """What all fused modules share."""
-
-    _float8_consumer: Consumer
-
-    def _float8_reports(self) -> tuple[str, str] | None:
-        return None if torch.compiler.is_compiling() else self._float8_consumer.reports()
-
-
-class _TorchNorm(Fused):
-    def _float8_norm(self: Any, name: str, x: Any, bias: Any) -> Tensor | None:
-        reports = self._float8_reports()
-        if reports is None or not _are_plain(x) or x.shape[-1:] != self.normalized_shape:
-            return None
-        weight, device = self.weight, x.device.type
-        if (name, device) in _WIDENED_BY_AUTOCAST and torch.is_autocast_enabled(device):
-            x, weight, bias = (each if each is None else each.float() for each in (x, weight, bias))
-        if not _are_plain(x, weight, bias):
-            return None
-        epsilon = _DEFAULT_EPSILON if self.eps is None else self.eps
-        centered = name == "layer_norm"
-        return ops._norm.default(x, weight, bias, epsilon, centered, torch.float32, reports[0])
+def _written_out_norm(
+    module: nn.Module, norm: WrittenOutNorm, x: Tensor, recipe: Recipe | None
+) -> Tensor | None:
+    weight, order = getattr(module, norm.weight), memory_order(x)
+    epsilon = getattr(module, norm.epsilon) if isinstance(norm.epsilon, str) else norm.epsilon
+    if order is None or not are_plain(x, weight) or not isinstance(epsilon, float):
+        return None
+    is_permuted = order != sorted(order)
+    y = fused_norm(
+        module,
+        x.permute(order) if is_permuted else x,
+        weight,
+        None,
+        epsilon=epsilon,
+        centered=False,
+        normalized_dtype=x.dtype if norm.rounds_before_weight else torch.float32,
+        recipe=recipe,
+    )
+    return y.movedim(sorted(order), order) if is_permuted else y
 
 
-class LayerNormForward(_TorchNorm):
-    def forward(self: Any, input: Tensor) -> Tensor:
-        output = self._float8_norm("layer_norm", input, self.bias)
-        return super().forward(input) if output is None else output
+@cache
+def _fused_class(cls: Any) -> type:
+    if issubclass(cls, Fused):
+        return cls
+    made = classes.subclass(cls, f"Fused{cls.__name__}", (Fused, cls), blank_fused)
+    classes.wrap_forward(made, _run)
+    return made
 
 
-class RMSNormForward(_TorchNorm):
-    def forward(self: Any, x: Tensor) -> Tensor:
-        output = self._float8_norm("rms_norm", x, None)
-        return super().forward(x) if output is None else output
-
-
-class LlamaNormForward(Fused):
-    _float8_pattern: LlamaNorm
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        reports, inputs = self._float8_reports(), (*args, *kwargs.values())
-        if reports is not None and len(inputs) == 1:
-            x, pattern = inputs[0], self._float8_pattern
-            weight, epsilon = getattr(self, pattern.weight), getattr(self, pattern.epsilon)
-            if _are_plain(x, weight) and weight.dim() == 1 and x.shape[-1:] == weight.shape:
-                rounding = x.dtype if pattern.rounds_before_weight else torch.float32
-                return ops._norm.default(x, weight, None, epsilon, False, rounding, reports[0])
-        return super().forward(*args, **kwargs)
-
-
-class GatedMlpForward(Fused):
-    _float8_pattern: GatedMlp
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        reports, inputs = self._float8_reports(), (*args, *kwargs.values())
-        if reports is None or len(inputs) != 1 or not self._float8_applies_silu():
-            return super().forward(*args, **kwargs)
-        pattern = self._float8_pattern
-        if pattern.up_runs_first:  # The order decides what each layer's dropout draws.
-            up, gate = getattr(self, pattern.up)(*inputs), getattr(self, pattern.gate)(*inputs)
-        else:
-            gate, up = getattr(self, pattern.gate)(*inputs), getattr(self, pattern.up)(*inputs)
-        if _are_plain(gate, up) and gate.dim() > 0 and gate.shape == up.shape:
-            hidden = ops._swiglu.default(gate, up, *reports)
-        else:
-            hidden = F.silu(gate) * up
-        del gate, up
-        return getattr(self, pattern.down)(hidden)
-
-    def _float8_applies_silu(self) -> bool:
-        name = self._float8_pattern.activation
-        return name is None or is_silu(getattr(self, name))
+def blank_fused(original: type) -> object:
+    return object.__new__(_fused_class(original))

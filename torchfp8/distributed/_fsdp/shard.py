@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,51 +15,46 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from torchfp8._native import ops
-from torchfp8._scaling import Scaling
 from torchfp8._tensor.layout import ceil_div
+from torchfp8._tensor.operand import LINE, WEIGHT, WHOLE, CastSpec, Operand, casts_for
 from torchfp8.distributed import _casts, _wire
-from torchfp8.distributed._casts import LINE, WEIGHT, WHOLE, Amaxes, Fp8, Wanted
 from torchfp8.distributed._collectives import gather_bytes, groups_of, reduce_amax
-from torchfp8.distributed._parallel_state import Sharing
+from torchfp8.distributed._parallel_state import ParallelState
 from torchfp8.distributed._tp.plan import chunks, feature_cut
-from torchfp8.distributed._wire import Division, Wire
+from torchfp8.distributed._wire import Division, PayloadLayout
 
 
 @dataclass(frozen=True)
 class WeightLayout:
-    """What one gather holds: a payload with one orientation, and a vector of amaxes.
+    """What each gather holds: the payloads, and a vector of amaxes.
 
+    A gather must serve forward, backward and a checkpoint's recomputation alike, since only FSDP2's
+    hooks run in one order on all ranks. So it has a second payload unless the first one transposes.
     The vector is the whole tensor's amax to scale by, the one that was measured, and then, if the
     recipe needs them, each row's and each column's.
     """
 
-    rows: Scaling
-    columns: Scaling
+    spec: CastSpec
     division: Division
 
-    @property
-    def wanted(self) -> Wanted:
-        return Wanted(self.rows, self.columns)
-
-    @property
-    def alternates(self) -> bool:
-        """Whether backward needs bytes of its own."""
-        return not self.wanted.transposes_exactly
+    @cached_property
+    def sent(self) -> CastSpec:
+        return CastSpec(self.spec.rowwise) if self.spec.transposes_exactly else self.spec
 
     @cached_property
-    def wires(self) -> tuple[Wire, ...]:
-        """Indexed by `transposed`."""
-        return tuple(
-            Wire(self.division, scaling, transposed, carries_scales=scaling.tile[1] != 0)
-            for scaling, transposed in ((self.rows, False), (self.columns, True))
-        )
+    def payloads(self) -> list[PayloadLayout]:
+        return [
+            PayloadLayout(self.division, scaling, bool(index), carries_scales=scaling.tile[1] != 0)
+            for index, scaling in enumerate(self.sent)
+            if scaling is not None
+        ]
 
     def obstacle(self) -> str | None:
         _, length, chunk, ranks, _ = self.division
-        with_scales = [wire for wire in self.wires if wire.carries_scales]
-        for wire in with_scales:
-            if chunk % _wire.rows_in_tile(wire.scaling, wire.transposed):
-                tile = "x".join(map(str, wire.scaling.tile[:: -1 if wire.transposed else 1]))
+        with_scales = [each for each in self.payloads if each.carries_scales]
+        for payload in with_scales:
+            if chunk % _wire.rows_in_tile(payload.scaling, payload.transposed):
+                tile = "x".join(map(str, payload.scaling.tile[:: -1 if payload.transposed else 1]))
                 return f"shards of {chunk} rows split a {tile} tile"
         # FSDP2 lets an uneven shard send nothing beside its rows.
         if with_scales and chunk * ranks != length:
@@ -69,12 +64,18 @@ class WeightLayout:
     def amax_of(self, amaxes: Tensor, transposed: bool) -> Tensor | None:
         rows = self.division.length
         lines = amaxes[2 + rows :] if transposed else amaxes[2 : 2 + rows]
-        return _casts.amax_for(self.wanted[transposed], amaxes[:1], lines)
+        return _casts.amax_for(self.spec[transposed], amaxes[:1], lines)
 
-    def decode(self, payloads: Tensor, amaxes: Tensor, transposed: bool) -> Fp8:
-        wire, amax = self.wires[transposed], self.amax_of(amaxes, transposed)
-        scale = None if amax is None else _wire.shared_scale(amax, wire.scaling)
-        return wire.decode(payloads.view(self.division.ranks, -1), scale)
+    def decode(self, gathered: Sequence[Tensor], amaxes: Tensor) -> Operand:
+        pieces = [each.view(self.division.ranks, -1) for each in gathered]
+        if len(pieces) < len(self.payloads):
+            pieces = list(pieces[0].split([layout.size for layout in self.payloads], dim=1))
+        parts: list[Any] = []
+        for layout, piece in zip(self.payloads, pieces, strict=True):
+            amax = self.amax_of(amaxes, layout.transposed)
+            scale = None if amax is None else _wire.shared_scale(amax, layout.scaling)
+            parts += layout.decode(piece, scale)
+        return Operand(*parts)._replace(block_amax=amaxes[1:2])
 
 
 class Measurement(NamedTuple):
@@ -89,8 +90,8 @@ class Measurement(NamedTuple):
 class WeightShard:
     """FSDP2 shards along `mesh_dim`. Later mesh dimensions belong to tensor parallelism."""
 
-    def __init__(self, sharing: Sharing, mesh_dim: int) -> None:
-        self.sharing, self.mesh_dim = sharing, mesh_dim
+    def __init__(self, state: ParallelState, mesh_dim: int) -> None:
+        self.state, self.mesh_dim = state, mesh_dim
         parameter = self.parameter
         mesh = parameter.device_mesh
         self.rank = mesh.get_local_rank(mesh_dim)
@@ -111,26 +112,24 @@ class WeightShard:
         # Loading a checkpoint leaves no trace on an empty shard, and ranks must agree on staleness.
         self.sees_every_write = all(every_part[0]) and all(every_part[1])
 
-        recipe = sharing.projection.recipe
-        assert recipe.output is not None and recipe.grad_input is not None  # noqa: PT018
         division = Division(1, rows, ceil_div(rows, ranks), ranks, columns)
-        self.layout = WeightLayout(recipe.output.b, recipe.grad_input.b, division)
+        self.layout = WeightLayout(casts_for(state.site.recipe.text).weight, division)
         self.measurement: Measurement | None = None
         self.forward_amaxes: Tensor | None = None
         self.was_read_whole = False
 
     def obstacle(self) -> str | None:
-        parameter, recipe = self.parameter, self.sharing.projection.recipe
+        parameter, recipe = self.parameter, self.state.site.recipe
         later = list(enumerate(parameter.placements))[self.mesh_dim + 1 :]
         for axis, length in enumerate(parameter.shape):
             dims = [dim for dim, place in later if place.is_shard(axis)]
-            if feature_cut(parameter.device_mesh, dims, length, recipe).splits_tiles:
+            if feature_cut(parameter.device_mesh, dims, length, recipe.text).splits_tiles:
                 return "tensor parallelism splits a tile"
         return self.layout.obstacle()
 
     @property
     def parameter(self) -> DTensor:
-        return self.sharing.managed.sharded_param
+        return self.state.fsdp_param.sharded_param
 
     @property
     def master(self) -> Tensor:
@@ -146,32 +145,26 @@ class WeightShard:
         """The vector that `WeightLayout` describes, for the weight as rounded to `dtype`."""
         if in_backward and self.forward_amaxes is not None:
             return self.forward_amaxes
-        if self.layout.wanted.has_tile(WHOLE) or self.layout.wanted.has_tile(LINE):
+        if self.layout.spec.has_tile(WHOLE) or self.layout.spec.has_tile(LINE):
             self.forward_amaxes = self._current_amaxes(dtype, device)
         else:
             self.forward_amaxes = torch.zeros(2, dtype=torch.float32, device=device)
         return self.forward_amaxes
 
-    def encode(self, local: Tensor, amaxes: Tensor, transposed: bool) -> Tensor:
-        """The payload for one orientation. Both have one size, as FSDP2 reuses its buffer."""
-        layout, chunk = self.layout, self.layout.division.chunk
-        wire, amax = layout.wires[transposed], layout.amax_of(amaxes, transposed)
-        if amax is not None and wire.scaling.tile == LINE and not transposed:
-            amax = amax[self.rank * chunk : (self.rank + 1) * chunk]
-            amax = functional.pad(amax, (0, chunk - len(amax))) if len(amax) < chunk else amax
-        wanted = Wanted(None, wire.scaling) if transposed else Wanted(wire.scaling, None)
-        quantized = _casts.cast(self._padded(local), wanted, Amaxes(amax, amax))[transposed]
-        pieces = wire.encode(quantized)  # type: ignore[arg-type]
-        if layout.alternates and (spare := layout.wires[not transposed].size - wire.size) > 0:
-            pieces.append(pieces[0].new_zeros(spare))
-        payload = _wire.concatenated(pieces)
+    def encode(self, local: Tensor, amaxes: Tensor) -> list[Tensor]:
+        """This rank's payloads."""
+        layout, (_, _, chunk, ranks, width) = self.layout, self.layout.division
+        rows, columns = (layout.amax_of(amaxes, transposed) for transposed in (False, True))
+        if rows is not None and layout.payloads[0].scaling.tile == LINE:
+            rows = rows[self.rank * chunk : (self.rank + 1) * chunk]
+            rows = functional.pad(rows, (0, chunk - len(rows))) if len(rows) < chunk else rows
+        known = Operand(rowwise_amax=rows, colwise_amax=columns)
+        casts = _casts.cast(self._padded(local), layout.sent, known)
+        payloads = [_wire.concatenated(each.encode(casts)) for each in layout.payloads]
+        if ranks == 1:  # FSDP2 then copies only the first.
+            return [_wire.concatenated(payloads)]
         # With uneven shards, FSDP2 accepts no other shape.
-        is_bare = len(payload) == chunk * layout.division.width
-        return payload.view(chunk, layout.division.width) if is_bare else payload
-
-    def gather_orientation(self, amaxes: Tensor, dtype: torch.dtype, transposed: bool) -> Tensor:
-        payload = self.encode(self.master.to(amaxes.device, dtype), amaxes, transposed)
-        return gather_bytes(payload, self.layout.division.ranks, self.group)
+        return [x.view(chunk, width) if len(x) == chunk * width else x for x in payloads]
 
     def gather_values(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         self.was_read_whole = True
@@ -184,8 +177,8 @@ class WeightShard:
 
     def _current_amaxes(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         if self.measurement is None or self.measurement.stamp != self.stamp():
-            family = (member.shard for member in self.sharing.family)
-            alike = [shard for shard in family if shard is not None and shard.groups == self.groups]
+            cohort = (member.shard for member in self.state.cohort())
+            alike = [shard for shard in cohort if shard is not None and shard.groups == self.groups]
             measure_together(alike, reusable=False)
         assert self.measurement is not None
         whole, lines, _, reusable = self.measurement
@@ -199,9 +192,9 @@ class WeightShard:
             ]
         # Rounding keeps order, so this is the amax of the rounded weight.
         amaxes = torch.cat(parts).to(dtype).float()
-        projection = self.sharing.projection
-        if (history := projection.recipe.history) is not None:
-            remembered = projection.state_for(history, device).begin_step(history)[WEIGHT]
+        site = self.state.site
+        if (history := site.recipe.history) is not None:
+            remembered = site.state_for(history, device).begin_step(history)[WEIGHT]
             amaxes[0] = torch.where(remembered > 0, remembered, amaxes[0])
         return amaxes
 
@@ -211,13 +204,11 @@ def measure_together(shards: Iterable[WeightShard], *, reusable: bool) -> None:
     """Measures weights with one all-reduce for each set of ranks that shares some."""
     alike = defaultdict(list)
     for shard in shards:
-        wanted = shard.layout.wanted
-        if (wanted.has_tile(WHOLE) or wanted.has_tile(LINE)) and not shard.master.is_meta:
+        spec = shard.layout.spec
+        if (spec.has_tile(WHOLE) or spec.has_tile(LINE)) and not shard.master.is_meta:
             alike[shard.groups].append(shard)
     for groups, members in alike.items():
-        sizes = [
-            sum(shard.parameter.shape) * shard.layout.wanted.has_tile(LINE) for shard in members
-        ]
+        sizes = [sum(shard.parameter.shape) * shard.layout.spec.has_tile(LINE) for shard in members]
         device = members[0].master.device
         amaxes = torch.zeros(len(members) + sum(sizes), dtype=torch.float32, device=device)
         _measure_locally(members, *amaxes.split([len(members), *sizes]))
@@ -231,7 +222,7 @@ def measure_together(shards: Iterable[WeightShard], *, reusable: bool) -> None:
 def _measure_locally(shards: list[WeightShard], wholes: Tensor, *lines: Tensor) -> None:
     """Writes each amax where it lies in the unsharded weight, and leaves zeros elsewhere."""
     masters = [shard.master if shard.master.numel() else wholes.new_zeros(1) for shard in shards]
-    if any(shard.layout.wanted.has_tile(WHOLE) for shard in shards):
+    if any(shard.layout.spec.has_tile(WHOLE) for shard in shards):
         wholes.copy_(torch.stack(torch._foreach_norm(masters, torch.inf)))
     targets, sources = [], []
     for shard, own in zip(shards, lines, strict=True):

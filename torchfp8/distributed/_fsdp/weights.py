@@ -8,15 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchfp8._native import ops
-from torchfp8.distributed import _casts
-from torchfp8.distributed._casts import Fp8
-from torchfp8.distributed._fsdp.shard import WeightLayout, WeightShard
-from torchfp8.distributed._gathered import Gathered, written_by
-from torchfp8.distributed._parallel_state import sharing_of
+from torchfp8._tensor.operand import OperandTensor, parts_of
+from torchfp8._torch_compat import backward_pass_id, written_by
+from torchfp8.distributed._fsdp.shard import WeightShard
+from torchfp8.distributed._parallel_state import state_of_layer
 
 aten = torch.ops.aten
-_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 # How FSDP2 and `Module.to` make the shard's successor.
 _SUCCESSORS = (
@@ -31,10 +28,10 @@ class ShardedWeight(Tensor):
     """The local tensor of a sharded parameter. It owns FSDP2's hooks, and notices writes."""
 
     master: Tensor
-    number: int  # Of the layer's Sharing.
+    layer_id: int
 
     @staticmethod
-    def __new__(cls: type[ShardedWeight], master: Tensor, number: int) -> ShardedWeight:
+    def __new__(cls: type[ShardedWeight], master: Tensor, layer_id: int) -> ShardedWeight:
         tensor = Tensor._make_wrapper_subclass(
             cls,
             master.shape,
@@ -43,42 +40,45 @@ class ShardedWeight(Tensor):
             dtype=master.dtype,
             device=master.device,
         )
-        tensor.master, tensor.number = master, number
+        tensor.master, tensor.layer_id = master, layer_id
         return tensor
 
     def fsdp_pre_all_gather(
         self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: nn.Module, policy: Any
-    ) -> tuple[tuple[Tensor], tuple[Tensor, bool]]:
-        shard, dtype = _shard_of(self.number), policy.param_dtype or self.dtype
-        in_backward = torch._C._current_graph_task_id() != -1
-        transposed = in_backward and shard.layout.alternates
-        amaxes = shard.amaxes(dtype, self.device, in_backward)
-        return (shard.encode(self.master.to(dtype), amaxes, transposed),), (amaxes, transposed)
+    ) -> tuple[tuple[Tensor, ...], Tensor]:
+        shard, dtype = _shard_of(self.layer_id), policy.param_dtype or self.dtype
+        amaxes = shard.amaxes(dtype, self.device, in_backward=backward_pass_id() is not None)
+        return tuple(shard.encode(self.master.to(dtype), amaxes)), amaxes
 
     def fsdp_post_all_gather(
         self,
-        outputs: tuple[Tensor],
-        metadata: tuple[Tensor, bool],
+        outputs: tuple[Tensor, ...],
+        amaxes: Tensor,
         dtype: torch.dtype,
         *,
         out: Tensor | None = None,
-    ) -> tuple[Tensor, tuple[Tensor]] | None:
-        amaxes, transposed = metadata
+    ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+        """FSDP2 frees the outputs and the tensors returned here, and allocates them anew."""
         if amaxes.is_cuda:  # It was allocated on FSDP2's own stream.
             amaxes.record_stream(torch.cuda.current_stream())
+        shard = _shard_of(self.layer_id)
+        parts = parts_of(shard.layout.decode([x.data for x in outputs], amaxes))
+        # Data that needs no padding or joining stays where it arrived.
+        gathered = {x.untyped_storage() for x in outputs}
+        in_place = {name for name, x in parts.items() if x.untyped_storage() in gathered}
+        for storage in gathered - {parts[name].untyped_storage() for name in in_place}:
+            storage.resize_(0)
+        copied = {name: x for name, x in parts.items() if name not in in_place}
         if out is not None:
-            # Through `.data`, since a compiled backward has saved these and checks their versions.
-            weight: Any = getattr(out, "_local_tensor", out)
-            weight.amaxes.data.copy_(amaxes)
-            weight.ticket.data[1] = transposed
+            weight = getattr(out, "_local_tensor", out)
+            for name, part in copied.items():
+                # Through `.data`, since a compiled backward has saved it and checks its version.
+                getattr(weight, name).data.copy_(part)
             return None
-        layout = _shard_of(self.number).layout
-        ticket = torch.tensor([self.number, transposed], device="cpu")
-        parts = {"payloads": outputs[0].data, "amaxes": amaxes.clone(), "ticket": ticket}
-        shape = (layout.division.length, layout.division.width)
-        return GatheredWeight(parts, layout, shape, dtype), (parts["amaxes"],)
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+        copied = {name: x.clone() for name, x in copied.items()}
+        parts |= {**copied, "layer_id": shard.state.layer_id_tensor}
+        shape = (shard.layout.division.length, shard.layout.division.width)
+        return GatheredWeight(parts, shard.layout.spec, shape, dtype), tuple(copied.values())
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -97,13 +97,13 @@ class ShardedWeight(Tensor):
         if func._schema.is_mutable and result is args[0].master:
             return args[0]
         if func.is_view or func in _SUCCESSORS:
-            return tree_map_only(Tensor, lambda x: cls(x, args[0].number), result)
+            return tree_map_only(Tensor, lambda x: cls(x, args[0].layer_id), result)
         return result
 
     def _forget_amaxes(self) -> None:
-        sharing = sharing_of(self.number)
-        shard = None if sharing is None else sharing.shard
-        if shard is not None and _is_alias_of(self.master, shard.master):
+        state = state_of_layer(self.layer_id)
+        shard = None if state is None else state.shard
+        if shard is not None and self.master.untyped_storage() is shard.master.untyped_storage():
             shard.measurement = None
 
     def untyped_storage(self) -> torch.UntypedStorage:
@@ -129,99 +129,47 @@ class ShardedWeight(Tensor):
         return f"ShardedWeight({self.master!r})"
 
     def __tensor_flatten__(self) -> tuple[list[str], int]:
-        return ["master"], self.number
+        return ["master"], self.layer_id
 
     @staticmethod
     def __tensor_unflatten__(
-        parts: dict[str, Tensor], number: int, size: Any, stride: Any
+        parts: dict[str, Tensor], layer_id: int, size: Any, stride: Any
     ) -> ShardedWeight:
-        return ShardedWeight(parts["master"], number)
+        return ShardedWeight(parts["master"], layer_id)
 
 
-class GatheredWeight(Gathered):
+class GatheredWeight(OperandTensor):
     """The unsharded weight. FSDP2 frees and refills its parts in place.
 
-    A gather brings the orientation that its pass needs. Whatever else is asked for, the other
-    orientation or high precision, comes from the shards in a collective of its own.
+    Its values in high precision come from the shards, in a collective of their own.
     """
 
-    layout_of_parts: WeightLayout
-    payloads: Tensor
-    amaxes: Tensor
-    ticket: Tensor  # On the CPU: the layer's number, and whether `payloads` is transposed.
+    rowwise_data: Tensor
+    layer_id: Tensor  # On the CPU.
 
-    def operand(self, transposed: bool, after: Tensor | None = None) -> Fp8:
-        """`after` keeps a compiler from moving the work into the forward pass."""
-        layout = self.layout_of_parts
-        if type(self.payloads) is Tensor:
-            return _operand(self.payloads, self.amaxes, self.ticket, self.dtype, transposed)
-        if not transposed and not layout.alternates:
-            return layout.decode(self.payloads, self.amaxes, transposed)
-        text = layout.wires[transposed].scaling.text
-        parts = (self.payloads, self.amaxes, self.ticket)
-        data, scale = _opaque_operand(*parts, self.dtype, transposed, text, self.shape, after)
-        return Fp8(data, scale, text)
-
-    def values_in_high_precision(self) -> Tensor:
-        return _opaque_values(self.payloads, self.ticket, self.dtype, self.shape)
+    def in_high_precision(self) -> Tensor:
+        return _gathered_values(self.rowwise_data, self.layer_id, self.dtype, self.shape)
 
 
-def _shard_of(number: int) -> WeightShard:
-    sharing = sharing_of(number)
-    if sharing is None or sharing.shard is None:
+def _shard_of(layer_id: int) -> WeightShard:
+    state = state_of_layer(layer_id)
+    if state is None or state.shard is None:
         raise RuntimeError(
             "this weight was sharded for an FP8 layer that no longer exists. Call "
             "convert_from_float8 on the sharded model before replacing its layers."
         )
-    return sharing.shard
-
-
-def _operand(
-    payloads: Tensor, amaxes: Tensor, ticket: Tensor, dtype: torch.dtype, transposed: bool
-) -> Fp8:
-    number, holds_transposed = ticket.tolist()
-    shard = _shard_of(number)
-    layout = shard.layout
-    if transposed and not layout.alternates:
-        rows = layout.decode(payloads, amaxes, transposed=False)
-        return _casts.transpose(rows, layout.rows, layout.division.length, layout.division.width)
-    if transposed != holds_transposed:
-        payloads = shard.gather_orientation(amaxes, dtype, transposed)
-    return layout.decode(payloads, amaxes, transposed)
-
-
-# What a gather holds is known only at run time, so compiled graphs call these.
-@torch.library.custom_op(
-    "torchfp8::_gathered_operand",
-    mutates_args=(),
-    tags=(torch.Tag.cudagraph_unsafe,),
-    schema="(Tensor payloads, Tensor amaxes, Tensor ticket, ScalarType dtype, bool transposed, "
-    "str scaling, SymInt[] shape, Tensor? after) -> (Tensor, Tensor)",
-)
-def _opaque_operand(
-    payloads: Tensor, amaxes: Tensor, ticket: Tensor, dtype: torch.dtype, transposed: bool, *_: Any
-) -> tuple[Tensor, Tensor]:
-    data, scale, _text = _operand(payloads, amaxes, ticket, dtype, transposed)
-    return data.clone() if _is_alias_of(data, payloads) else data, scale.clone()
-
-
-@_opaque_operand.register_fake
-def _(payloads: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    _, _, dtype, transposed, scaling, shape, _ = arguments
-    weight = payloads.new_empty(shape[::-1] if transposed else shape, dtype=dtype)
-    data, scale, *_ = ops.quantize(weight, scaling)
-    return payloads.new_empty(data.shape), scale
+    return state.shard
 
 
 @torch.library.custom_op(
     "torchfp8::_gathered_values", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
-def _opaque_values(
-    payloads: Tensor, ticket: Tensor, dtype: torch.dtype, shape: list[int]
+def _gathered_values(
+    beside: Tensor, layer_id: Tensor, dtype: torch.dtype, shape: list[int]
 ) -> Tensor:
-    return _shard_of(ticket.tolist()[0]).gather_values(dtype, payloads.device)
+    return _shard_of(int(layer_id)).gather_values(dtype, beside.device)
 
 
-@_opaque_values.register_fake
-def _(payloads: Tensor, ticket: Tensor, dtype: torch.dtype, shape: list[int]) -> Tensor:
-    return payloads.new_empty(shape, dtype=dtype)
+@_gathered_values.register_fake
+def _(beside: Tensor, layer_id: Tensor, dtype: torch.dtype, shape: list[int]) -> Tensor:
+    return beside.new_empty(shape, dtype=dtype)

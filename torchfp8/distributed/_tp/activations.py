@@ -9,40 +9,13 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.nn import functional
 
 from torchfp8._native import ops
-from torchfp8._scaling import Scaling, parse_scaling
-from torchfp8._tensor.float8_tensor import matrix_shape
+from torchfp8._scaling import Scaling
 from torchfp8._tensor.layout import ceil_div
+from torchfp8._tensor.operand import INPUT, CastSpec, Operand, OperandTensor, casts_for, parts_of
 from torchfp8.distributed import _casts, _wire
-from torchfp8.distributed._casts import INPUT, Amaxes, Casts, Cut, Cuts, Fp8, Wanted
+from torchfp8.distributed._casts import Cut, Cuts
 from torchfp8.distributed._collectives import Groups, gather_bytes, groups_of, reduce_amax
-from torchfp8.distributed._gathered import Gathered
-from torchfp8.distributed._wire import Division, Wire
-
-
-class GatheredActivation(Gathered):
-    """A layer's input in the orientations that its recipe needs."""
-
-    layout_of_parts: Wanted
-    rows: Tensor
-    rows_scale: Tensor
-    columns: Tensor
-    columns_scale: Tensor
-
-    def casts(self) -> Casts:
-        rows, columns = self.layout_of_parts
-        return Casts(
-            Fp8(self.rows, self.rows_scale, rows.text) if rows else None,
-            Fp8(self.columns, self.columns_scale, columns.text) if columns else None,
-            getattr(self, "measured", None),
-        )
-
-    def keeps_parts_as(self, shape: torch.Size) -> bool:
-        return shape[-1:] == self.shape[-1:]
-
-    def values_in_high_precision(self) -> Tensor:
-        rows, columns = matrix_shape(self.shape)
-        values = ops._dequantize(*self.casts().rows, self.dtype)  # type: ignore[misc]
-        return values[:rows, :columns].reshape(self.shape).contiguous()
+from torchfp8.distributed._wire import Division, PayloadLayout
 
 
 def has_divided_tokens(x: DTensor) -> bool:
@@ -50,14 +23,12 @@ def has_divided_tokens(x: DTensor) -> bool:
     return len(placements) == 1 and any(placements[0].is_shard(dim) for dim in range(x.ndim - 1))
 
 
-def gather_casts(x: DTensor, wanted: Wanted, step: Tensor | None, operand: int) -> Casts:
+def gather_casts(x: DTensor, spec: CastSpec, delayed_amaxes: Tensor | None, role: int) -> Operand:
     """What `cast` would give for all of `x`, byte for byte, with one all-gather."""
-    if wanted.transposes_exactly:
-        casts = gather_casts(x, Wanted(wanted.rows), step, operand)
-        assert casts.rows is not None and wanted.rows is not None  # noqa: PT018
-        return casts._replace(
-            columns=_casts.transpose(casts.rows, wanted.rows, *matrix_shape(x.shape))
-        )
+    if spec.rowwise is not None and spec.transposes_exactly:
+        rowwise = gather_casts(x, CastSpec(spec.rowwise), delayed_amaxes, role)
+        data, scale = ops._transpose(*rowwise[:2], spec.rowwise.text)
+        return rowwise._replace(colwise_data=data, colwise_scale=scale)
     mesh, dim = x.device_mesh, x.placements[0].dim  # type: ignore[attr-defined]
     groups, rank, ranks = groups_of(mesh, [0]), mesh.get_local_rank(), mesh.size()
     inner, local = math.prod(x.shape[dim + 1 : -1]), x._local_tensor
@@ -66,31 +37,32 @@ def gather_casts(x: DTensor, wanted: Wanted, step: Tensor | None, operand: int) 
     local = local.reshape(division.outer, local.shape[dim] * inner, division.width)
     local = division.padded(local)
 
-    sides = [(scaling, bool(turned)) for turned, scaling in enumerate(wanted) if scaling]
+    sides = [(scaling, bool(turned)) for turned, scaling in enumerate(spec) if scaling]
     split = {turned: _splits_tiles(division, scaling, turned) for scaling, turned in sides}
-    intact = Wanted(*(None if split.get(bool(i)) else scaling for i, scaling in enumerate(wanted)))
-    amaxes = _casts.measure(local, intact, Cuts(rows=Cut(groups)), step, operand)
-    casts = _casts.cast(local, intact, amaxes, records=step is not None)
+    intact = CastSpec(*(None if split.get(bool(i)) else scaling for i, scaling in enumerate(spec)))
+    amaxes = _casts.measure(local, intact, Cuts(rows=Cut(groups)), delayed_amaxes, role)
+    casts = _casts.cast(local, intact, amaxes, records=delayed_amaxes is not None)
 
-    wires, scales, pieces = [], [], []
+    layouts, scales, pieces = [], [], []
     for scaling, turned in sides:
         is_own = not split[turned] and _wire.rows_in_tile(scaling, turned) != 0
-        wire = Wire(division, scaling, turned, carries_scales=is_own)
-        quantized: Any = casts[turned]
+        layout = PayloadLayout(division, scaling, turned, carries_scales=is_own)
+        scale = casts.colwise_scale if turned else casts.rowwise_scale
         if split[turned]:
-            quantized = _cast_in_place_of_whole(local, wire, rank, groups)
-            pieces.append(wire.encode_part(quantized, rank))
+            data, scale = _cast_in_place_of_whole(local, layout, rank, groups)
+            pieces.append(layout.encode_part(data, rank))
         else:
-            pieces += wire.encode(quantized)
-        wires.append(wire)
-        scales.append(None if is_own else quantized.scale)
+            pieces += layout.encode(casts)
+        layouts.append(layout)
+        scales.append(None if is_own else scale)
     payloads = gather_bytes(_wire.concatenated(pieces), ranks, mesh.get_group().group_name)
-    parts = payloads.split([wire.size for wire in wires], dim=1)
+    parts = payloads.split([layout.size for layout in layouts], dim=1)
     decoded = {
-        wire.transposed: wire.decode(part, scale)
-        for wire, part, scale in zip(wires, parts, scales, strict=True)
+        layout.transposed: layout.decode(part, scale)
+        for layout, part, scale in zip(layouts, parts, scales, strict=True)
     }
-    return Casts(decoded.get(False), decoded.get(True), casts.measured)
+    both: list[Any] = [x for turned in (False, True) for x in decoded.get(turned, (None, None))]
+    return Operand(*both)._replace(block_amax=casts.block_amax)
 
 
 def _splits_tiles(division: Division, scaling: Scaling, transposed: bool) -> bool:
@@ -98,27 +70,24 @@ def _splits_tiles(division: Division, scaling: Scaling, transposed: bool) -> boo
     return side > 1 and bool(division.chunk % side or division.length % side)
 
 
-def _cast_in_place_of_whole(local: Tensor, wire: Wire, rank: int, groups: Groups) -> Fp8:
+def _cast_in_place_of_whole(
+    local: Tensor, layout: PayloadLayout, rank: int, groups: Groups
+) -> tuple[Tensor, Tensor]:
     """Quantizes the whole matrix with zeros for other ranks' tokens, but with the true amaxes."""
-    _, length, chunk, ranks, width = wire.division
+    _, length, chunk, ranks, width = layout.division
     whole = functional.pad(local, (0, 0, rank * chunk, (ranks - rank - 1) * chunk))[:, :length]
     matrix = whole.reshape(-1, width)
-    matrix = matrix.t() if wire.transposed else matrix
-    amax = reduce_amax(ops.amax(matrix, wire.scaling.tile), groups)
-    return _casts.cast(matrix, Wanted(wire.scaling), Amaxes(amax)).rows  # type: ignore[return-value]
+    matrix = matrix.t() if layout.transposed else matrix
+    amax = reduce_amax(ops.amax(matrix, layout.scaling.tile), groups)
+    return ops.quantize(matrix, layout.scaling.text, None, amax)[:2]
 
 
 class _GatherInput(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: DTensor, wanted: Wanted, step: Tensor | None) -> DTensor:
+    def forward(ctx: Any, x: DTensor, spec: CastSpec, delayed_amaxes: Tensor | None) -> DTensor:
         ctx.placements = x.placements
-        casts, parts = gather_casts(x, wanted, step, INPUT), {}
-        for name, operand in (("rows", casts.rows), ("columns", casts.columns)):
-            if operand is not None:
-                parts.update({name: operand.data, f"{name}_scale": operand.scale})
-        if casts.measured is not None:
-            parts["measured"] = casts.measured
-        local = GatheredActivation(parts, wanted, x.shape, x.dtype)
+        parts = parts_of(gather_casts(x, spec, delayed_amaxes, INPUT))
+        local = OperandTensor(parts, spec, x.shape, x.dtype)
         return DTensor.from_local(local, x.device_mesh, [Replicate()], run_check=False)
 
     @staticmethod
@@ -127,7 +96,6 @@ class _GatherInput(torch.autograd.Function):
 
 
 @torch.compiler.allow_in_graph
-def gather_input(x: DTensor, rows: str, columns: str | None, step: Tensor | None) -> DTensor:
-    """Replicates `x` as FP8. Its gradient comes back in high precision."""
-    wanted = Wanted(parse_scaling(rows), parse_scaling(columns) if columns else None)
-    return _GatherInput.apply(x, wanted, step)
+def gather_input(x: DTensor, recipe: str, trains: bool, delayed_amaxes: Tensor | None) -> DTensor:
+    """Replicates `x` as FP8, for layers whose weights train or not. Its gradient is not FP8."""
+    return _GatherInput.apply(x, casts_for(recipe, False, trains).input, delayed_amaxes)

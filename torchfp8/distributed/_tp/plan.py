@@ -1,57 +1,53 @@
 """Where each tensor of a linear layer lies on a mesh, given where its weight lies."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from torchfp8._recipe import Recipe, fp8_gemms
 from torchfp8._tensor.layout import ceil_div
+from torchfp8._tensor.operand import casts_for
 from torchfp8.distributed._casts import Cut
 from torchfp8.distributed._collectives import groups_of
 
 
 class Plan(NamedTuple):
-    """Without a mesh, every tensor is plain and whole."""
-
-    mesh: Any = None
-    input: Sequence[Any] = ()
-    bias: Sequence[Any] = ()
-    output: Sequence[Any] = ()
-    grad_output: Sequence[Any] = ()
-    grad_input: Sequence[Any] = ()
-    grad_weight: Sequence[Any] = ()
-    grad_bias: Sequence[Any] = ()
+    mesh: DeviceMesh
+    input: Sequence[Placement]
+    bias: Sequence[Placement]
+    output: Sequence[Placement]
+    grad_output: Sequence[Placement]
+    grad_input: Sequence[Placement]
+    grad_weight: Sequence[Placement]
+    grad_bias: Sequence[Placement]
     # How the tokens are divided, the input's features and the output's.
-    tokens: Cut = Cut()
-    inputs: Cut = Cut()
-    outputs: Cut = Cut()
+    tokens: Cut
+    inputs: Cut
+    outputs: Cut
 
     def adds_bias(self) -> bool:
         """Of the ranks whose outputs are summed, only the first does."""
         summed = (dim for dim, placement in enumerate(self.output) if placement.is_partial())
         return all(self.mesh.get_local_rank(dim) == 0 for dim in summed)
 
-    def spread(self, local: Tensor, placements: Sequence[Any], shape: Sequence[int]) -> Any:
-        if self.mesh is None:
-            return local
-        stride = torch._prims_common.make_contiguous_strides_for(tuple(shape))
+    def spread(self, local: Tensor, placements: Sequence[Placement], shape: Sequence[int]) -> Any:
+        stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
         return DTensor.from_local(
             local, self.mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride
         )
 
 
-def plan_for(input: Tensor, weight: Tensor, recipe: Recipe) -> Plan:
+def plan_for(input: Tensor, weight: Tensor, recipe: str) -> Plan:
     if not isinstance(weight, DTensor):
-        if isinstance(input, DTensor):
-            raise TypeError(
-                "the input is a DTensor and the weight is not. Give this layer a parallel style, "
-                "or pass it input.to_local()."
-            )
-        return Plan()
+        raise TypeError(
+            "the input is a DTensor and the weight is not. Give this layer a parallel style, "
+            "or pass it input.to_local()."
+        )
     if not isinstance(input, DTensor):
         raise TypeError(
             "the weight is a DTensor and the input is not. Call the module that fully_shard or "
@@ -90,10 +86,10 @@ def plan_for(input: Tensor, weight: Tensor, recipe: Recipe) -> Plan:
     return Plan(mesh, *fields)
 
 
-def feature_cut(mesh: Any, dims: list[int], length: int, recipe: Recipe) -> Cut:
+def feature_cut(mesh: DeviceMesh, dims: list[int], length: int, recipe: str) -> Cut:
     """An axis of the weight, divided along each of the mesh's `dims` in turn."""
     groups = groups_of(mesh, dims)
-    side = max((x.tile[1] for _, gemm in fp8_gemms(recipe) for x in (gemm.a, gemm.b)), default=0)
+    side = max((x.tile[1] for spec in casts_for(recipe)[:3] for x in spec if x), default=0)
     if not side or not groups:
         return Cut(groups)
     own, parts = range(length), [range(length)]
@@ -112,7 +108,7 @@ def chunks(indices: range, ranks: int) -> list[range]:
     return [indices[rank * size : (rank + 1) * size] for rank in range(ranks)]
 
 
-def placed(x: Any, placements: Sequence[Any]) -> Any:
+def placed(x: Any, placements: Sequence[Placement]) -> Any:
     if not isinstance(x, DTensor) or x.placements == placements:
         return x
     return x.redistribute(placements=placements)

@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel
 
 from torchfp8._nn.linear import Converted
-from torchfp8.distributed._parallel_state import SCATTER_ATTRIBUTE, sharings
+from torchfp8._state.site_state import states_of
+from torchfp8.distributed._parallel_state import SCATTER_ATTRIBUTE, parallel_state
 from torchfp8.distributed._tp.activations import gather_input, has_divided_tokens
 
 
@@ -44,8 +45,8 @@ class Float8RowwiseParallel(RowwiseParallel):
         layout = self.output_layouts[0]
         if isinstance(module, nn.Linear) and isinstance(layout, Shard):
             setattr(module, SCATTER_ATTRIBUTE, layout.dim)
-            for _, sharing in sharings(module):
-                sharing.scatter_dim = layout.dim
+            for state in states_of(module):
+                parallel_state(state).scatter_dim = layout.dim
         return super()._apply(module, device_mesh)
 
 
@@ -130,8 +131,8 @@ def _gathered(
     """`x` replicated as FP8 for `layer`, or None where high precision must travel."""
     if not isinstance(layout, Shard) or not hasattr(layer, "_float8"):
         return None
-    projection = layer._float8
-    recipe = projection.recipe_in_effect()
+    state = layer._float8
+    recipe = state.recipe_in_effect()
     trains = torch.is_grad_enabled() and any(reader.weight.requires_grad for reader in readers)
     if recipe is None or recipe.output is None or (trains and recipe.grad_weight is None):
         return None
@@ -141,9 +142,7 @@ def _gathered(
         return None
     if all(x.shape[-1] != reader.in_features for reader in readers):
         return None
-    step = None
+    amaxes = None
     if recipe.history is not None:
-        step = projection.state_for(recipe.history, x.device).begin_step(recipe.history)
-    return gather_input(
-        x, recipe.output.a.text, recipe.grad_weight.b.text if trains else None, step
-    )
+        amaxes = state.state_for(recipe.history, x.device).begin_step(recipe.history)
+    return gather_input(x, recipe.text, trains, amaxes)

@@ -1,0 +1,174 @@
+"""A canary for each fragile use of private torch, so that a new release fails here, and by name."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from torchfp8 import _torch_compat as compat
+
+
+def seen_by(probe, wrap):
+    """What `probe` returns in each run of a function that `wrap` calls, backward included."""
+    seen = []
+
+    def function(x):
+        seen.append(probe())
+        return x.sin().sin()
+
+    wrap(function, torch.ones(2, requires_grad=True)).sum().backward()
+    return seen
+
+
+checkpointed = partial(checkpoint, use_reentrant=False)
+
+
+def test_backward_pass_id():
+    assert [x is None for x in seen_by(compat.backward_pass_id, checkpointed)] == [True, False]
+
+
+def test_call_as_backward_ends():
+    x, grads = torch.ones(1, requires_grad=True), []
+    y = 2 * x
+    y.register_hook(lambda _: compat.call_as_backward_ends(lambda: grads.append(x.grad.item())))
+    y.backward()
+    assert grads == [2]
+
+
+def test_saved_tensor_hooks():
+    forward, recomputation = seen_by(compat.saved_tensor_hooks, checkpointed)
+    assert len({compat.saved_tensor_hooks(), forward, recomputation}) == 3
+
+
+def test_in_function_forward():
+    reentrant = partial(checkpoint, use_reentrant=True)
+    assert seen_by(compat.in_function_forward, reentrant) == [True, False]
+    with torch.inference_mode():
+        assert not compat.in_function_forward()
+
+
+def test_tensor_without_memory():
+    class Hollow(torch.Tensor):
+        __torch_dispatch__ = classmethod(print)
+
+    hollow = compat.tensor_without_memory(Hollow, (2,), None, torch.float32, "cpu", "it is hollow")
+    with pytest.raises(RuntimeError, match="it is hollow"):
+        hollow.untyped_storage().data_ptr()
+
+
+def test_written_by():
+    aten, (a, b, c) = torch.ops.aten, "abc"
+    assert compat.written_by(aten.add.Tensor, (a, b), {}) == []
+    assert compat.written_by(aten.add.out, (a, b), {"out": c}) == [c]
+    assert compat.written_by(aten._foreach_add_.List, ([a, b], [c, c]), {}) == [a, b]
+    assert compat.written_by(torch.ops.c10d.allreduce_.default, ([a],), {}) == [a]
+
+
+def test_in_selective_checkpoint():
+    contexts = partial(create_selective_checkpoint_contexts, [])
+    selective = partial(checkpointed, context_fn=contexts)
+    assert seen_by(compat.in_selective_checkpoint, selective) == [True, True]
+    assert seen_by(compat.in_selective_checkpoint, checkpointed) == [False, False]
+
+
+def test_in_func_transform():
+    assert seen_by(compat.in_func_transform, lambda f, x: torch.vmap(f)(x)) == [True]
+    assert not compat.in_func_transform()
+
+
+def test_hooks_around_knows_every_kind():
+    module, registry = nn.ReLU(), nn.modules.module
+    for register in (
+        module.register_forward_pre_hook,
+        module.register_forward_hook,
+        module.register_full_backward_pre_hook,
+        module.register_full_backward_hook,
+        registry.register_module_forward_pre_hook,
+        registry.register_module_forward_hook,
+        registry.register_module_full_backward_pre_hook,
+        registry.register_module_full_backward_hook,
+    ):
+        with register(print):
+            assert list(compat.hooks_around(module)) == [print]
+
+
+def test_remove_forward_hook():
+    module, blank = nn.ReLU(), vars(nn.ReLU())
+    module.register_forward_pre_hook(print)
+    module.register_forward_hook(print, always_call=True)
+    compat.remove_forward_hook(module, print)
+    assert vars(module) == blank
+
+
+def test_running_ddp(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model, seen = nn.parallel.DistributedDataParallel(nn.Linear(1, 1)), []
+        model.module.register_forward_pre_hook(lambda *_: seen.append(compat.running_ddp()))
+        model(torch.ones(1))
+    finally:
+        dist.destroy_process_group()
+    assert [*seen, compat.running_ddp()] == [model, None]
+
+
+def compiled_with_graphs(function, **options):
+    graphs = []
+    return torch.compile(function, backend=lambda g, _: graphs.append(g) or g, **options), graphs
+
+
+def test_opaque_to_dynamo():
+    @compat.opaque_to_dynamo
+    def double(x):
+        return 2 * x
+
+    def traced(x):
+        compat.register_opaque()
+        return double(x)
+
+    compiled, graphs = compiled_with_graphs(traced, fullgraph=True)
+    assert compiled(torch.ones(1)).item() == 2
+    assert double in [node.target for node in graphs[0].graph.nodes]
+
+
+def test_never_compiled():
+    was_compiling = compat.never_compiled(lambda: torch.compiler.is_compiling())
+    assert compiled_with_graphs(lambda x: (x + 1, was_compiling()))[0](torch.ones(1))[1] is False
+
+
+def test_change_while_tracing():
+    holder = nn.Identity()
+
+    def inner(x):
+        compat.change_while_tracing(lambda value: setattr(holder, "factor", value), 3)
+        return x * holder.factor
+
+    compiled, _ = compiled_with_graphs(lambda x: checkpointed(inner, x), fullgraph=True)
+    assert compiled(torch.ones(1, requires_grad=True)).item() == 3
+
+
+def test_untraced():
+    class Lazy:
+        def __getattr__(self, name):
+            if name != "made":
+                raise AttributeError(name)
+            return vars(self).setdefault(name, torch.zeros(1))
+
+    holders = [Lazy() for _ in range(3)]
+    compiled, graphs = compiled_with_graphs(lambda site: site["view"].made.add_(1), fullgraph=True)
+    for holder in holders[:2]:
+        compiled({"view": compat.untraced(holder)})
+    assert [vars(holder).get("made") for holder in holders] == [1, 1, None]
+    assert len(graphs) == 1
+
+
+def test_autocast_widens(device):
+    x = torch.ones(8, device=device, dtype=torch.bfloat16)
+    for name in ("layer_norm", "rms_norm"):
+        assert not compat.autocast_widens(name, device)
+        with torch.autocast(device, torch.bfloat16):
+            is_wide = getattr(nn.functional, name)(x, (8,)).dtype == torch.float32
+            assert compat.autocast_widens(name, device) == is_wide

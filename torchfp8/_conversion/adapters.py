@@ -1,0 +1,87 @@
+"""The classes that convert: each one's matrix parameters, and the forward that runs them in FP8."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from torchfp8._conversion import classes
+from torchfp8._conversion.source import reached_from_forward
+from torchfp8._nn.linear import (
+    Conv1DForward,
+    Converted,
+    FalconForward,
+    Float8Linear,
+    RedirectedForward,
+)
+
+
+class Adapter(NamedTuple):
+    forward: type[Converted]
+    #: A site for each of these that the module has.
+    parameters: tuple[str, ...] = ("weight",)
+    #: Whether they are stored as [in_features, out_features].
+    transposed: bool = False
+
+
+# By name, so that transformers need not be imported.
+ADAPTERS = {
+    "torch.nn.modules.linear.Linear": Adapter(Float8Linear),
+    "transformers.pytorch_utils.Conv1D": Adapter(Conv1DForward, transposed=True),
+    "transformers.models.falcon.modeling_falcon.FalconLinear": Adapter(FalconForward),
+}
+
+
+def adapter_for(cls: type) -> Adapter | None:
+    base = _known_base(cls)
+    return None if base is None else ADAPTERS[_full_name(base)]
+
+
+def inherits_gemm(cls: Any) -> bool:
+    """Whether the forward of `cls` is, or calls, that of its known base."""
+    base: Any = _known_base(cls)
+    return cls.forward is base.forward or base.forward in reached_from_forward(cls)
+
+
+def calls_functional_linear(cls: type) -> bool:
+    """Whether a forward of the subclass's own applies `F.linear` to `self.weight`."""
+    return any(
+        usage is not None and usage.applies_linear_to_weight and method is not nn.Linear.forward
+        for method, usage in reached_from_forward(cls).items()
+    )
+
+
+def converted_class(cls: type) -> type:
+    if issubclass(cls, Converted):
+        return cls
+    if cls is nn.Linear:
+        return Float8Linear
+    redirects = calls_functional_linear(cls)  # Asked each time, as its forward may be patched.
+    return _converted_class(cls, redirects)  # type: ignore[arg-type]
+
+
+@cache
+def _converted_class(cls: type, redirects: bool) -> type:
+    base = _known_base(cls)
+    assert base is not None
+    bases: tuple[type, ...]
+    if cls is base:
+        bases = (ADAPTERS[_full_name(cls)].forward, cls)
+    else:
+        # The subclass comes first, so it keeps its forward and its `super()` leads to FP8.
+        bases = (cls, converted_class(base))
+        if redirects:
+            bases = (RedirectedForward, *bases)
+    return classes.subclass(cls, f"Float8{cls.__name__}", bases, blank_converted)
+
+
+def blank_converted(original: type) -> object:
+    return object.__new__(converted_class(original))
+
+
+def _known_base(cls: type) -> type | None:
+    return next((base for base in cls.__mro__ if _full_name(base) in ADAPTERS), None)
+
+
+def _full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"

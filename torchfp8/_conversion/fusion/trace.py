@@ -1,0 +1,221 @@
+"""Records a module's forward as a torch.fx graph, with all that the recording took for granted.
+
+The forward runs on proxies, on a stand-in for the module and on a stand-in for its globals, so it
+can change nothing, and what it may reach is a short list.
+"""
+
+import inspect
+import math
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from torchfp8._conversion import classes
+
+# Whether something that the recording read, of a module or of the code's globals, is as it was.
+Assumption = Callable[[nn.Module], bool]
+
+# The operations that a trace may hold, as functions or as methods.
+ARITHMETIC = {
+    *("add", "mul", "truediv", "div", "pow", "square", "sqrt", "rsqrt", "reciprocal"),
+    *("mean", "sum", "to", "type", "type_as", "float", "silu"),
+}
+METADATA = {"getattr", "getitem", "size", "dim", "numel", "len"}
+TESTS = {
+    *("eq", "ne", "lt", "le", "gt", "ge", "mod", "invert", "isinstance", "all", "any"),
+    *("isnan", "isinf", "isfinite", "is_contiguous", "is_floating_point"),
+}
+_OPERATIONS = ARITHMETIC | METADATA | TESTS
+_NAMESPACES = (torch, nn, F, math)
+_ADMITTED = [
+    *(vars(home)[name] for home in (torch, F) for name in _OPERATIONS & vars(home).keys()),
+    *(math.sqrt, Tensor),
+]
+_CONSTANTS = (bool, int, float, str, types.NoneType, torch.dtype)
+# Past these, a forward is no norm or MLP.
+_MOST_NODES, _MOST_CONDITIONS = 96, 5
+
+
+class _Refused(BaseException):
+    """The forward does something that a trace cannot show. No `except Exception` catches this."""
+
+
+@dataclass
+class Trace:
+    """One path through a forward of one tensor. A child's call is the method `__call__`."""
+
+    graph: fx.Graph = field(default_factory=fx.Graph)
+    output: Any = None
+    #: The asserts and branches on the way, with their outcomes.
+    conditions: list[tuple[fx.Node, bool]] = field(default_factory=list)
+    assumptions: list[Assumption] = field(default_factory=list)
+
+
+def traces_of(module: nn.Module, answers: Sequence[bool] = ()) -> Iterator[Trace]:
+    """Each path that ends in a tensor. `answers` are the outcomes of the first conditions."""
+    tracer = _Tracer(module, answers)
+    try:
+        result = _StandIn(tracer).forward(tracer.create_proxy("placeholder", "x", (), {}))
+        if isinstance(result, fx.Proxy) and not tracer.has_written():
+            tracer.trace.output = result.node
+            yield tracer.trace
+    except (_Refused, Exception):  # Whatever the forward raises, this path has no formula.
+        pass
+    outcomes = [outcome for _, outcome in tracer.trace.conditions]
+    for index in range(len(answers), len(outcomes)):
+        yield from traces_of(module, [*outcomes[:index], False])
+
+
+def operation_of(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else node.target.__name__
+
+
+def ancestors(node: fx.Node) -> set[fx.Node]:
+    """`node`, and all that it is computed from."""
+    found = {node}
+    for each in reversed(node.graph.nodes):
+        if each in found:
+            found.update(each.all_input_nodes)
+    return found
+
+
+def evaluate(node: fx.Node, x: Tensor, attribute: Callable[[str], object]) -> Any:
+    values: dict[fx.Node, Any] = {}
+    needed = ancestors(node)
+    for each in (each for each in node.graph.nodes if each in needed):
+        args, kwargs = fx.map_arg((each.args, each.kwargs), values.__getitem__)
+        if each.op == "placeholder":
+            values[each] = x
+        elif each.op == "get_attr":
+            values[each] = attribute(each.target)
+        elif each.op == "call_method":
+            values[each] = getattr(args[0], each.target)(*args[1:], **kwargs)
+        else:
+            values[each] = each.target(*args, **kwargs)
+    return values[node]
+
+
+def same_attribute(name: str, value: object) -> Assumption:
+    return lambda module: getattr(module, name, _Refused) is value
+
+
+def same_method(name: str, function: object) -> Assumption:
+    return lambda module: (
+        name not in vars(module) and getattr(classes.original_class(module), name) is function
+    )
+
+
+class _Proxy(fx.Proxy):
+    # fx would record these as if they were not in place, and they could change the caller's tensor.
+    __iadd__ = __imul__ = __itruediv__ = __ipow__ = None
+
+
+class _Tracer(fx.proxy.GraphAppendingTracer):
+    def __init__(self, module: nn.Module, answers: Sequence[bool]) -> None:
+        self.trace, self.module, self._answers = Trace(), module, iter(answers)
+        self._globals: list[_Globals] = []
+        self._cells: list[tuple[types.CellType, object]] = []
+        super().__init__(self.trace.graph)
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        if node.op.startswith("call") and operation_of(node) not in (*_OPERATIONS, "__call__"):
+            raise _Refused
+        if len(self.graph.nodes) > _MOST_NODES or "out" in node.kwargs:
+            raise _Refused
+        return _Proxy(node, self)
+
+    def create_arg(self, a: Any) -> Any:
+        return a if a is Tensor else super().create_arg(a)
+
+    def to_bool(self, obj: fx.Proxy) -> bool:
+        if len(self.trace.conditions) == _MOST_CONDITIONS:
+            raise _Refused
+        self.trace.conditions.append((obj.node, next(self._answers, True)))
+        return self.trace.conditions[-1][1]
+
+    def has_written(self) -> bool:
+        """Whether the forward assigned to a global, or to a variable of a closure."""
+        return any(len(each) > 1 for each in self._globals) or any(
+            cell.cell_contents is not value for cell, value in self._cells
+        )
+
+    def read(self, look_up: Callable[[], object]) -> Any:
+        """What the forward gets in place of a value from outside the module."""
+        value = look_up()
+        self.trace.assumptions.append(lambda _: look_up() is value)
+        if isinstance(value, _CONSTANTS) or any(value is each for each in _ADMITTED):
+            return value
+        if any(value is each for each in _NAMESPACES):
+            return _Namespace(self, value)
+        if isinstance(value, types.FunctionType):
+            return self.confined(value)
+        raise _Refused
+
+    def confined(self, function: types.FunctionType) -> types.FunctionType:
+        """A copy that reads its globals and its closure through `read`."""
+        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        if len(self._globals) > _MOST_NODES or not all(isinstance(x, _CONSTANTS) for x in defaults):
+            raise _Refused
+        self._globals.append(namespace := _Globals(self, function.__globals__))
+        held = [self.read(lambda c=c: c.cell_contents) for c in function.__closure__ or ()]  # type: ignore[misc]
+        cells = tuple(map(types.CellType, held))
+        self._cells += zip(cells, held, strict=True)
+        copy = types.FunctionType(function.__code__, namespace, None, function.__defaults__, cells)
+        copy.__kwdefaults__ = function.__kwdefaults__
+        return copy
+
+
+class _Globals(dict[str, object]):
+    def __init__(self, tracer: _Tracer, real: dict[str, object]) -> None:
+        super().__init__(__builtins__={})
+        self._tracer, self._real = tracer, real
+
+    def __missing__(self, name: str) -> object:
+        if name not in self._real and name in ("len", "isinstance"):
+            builtin = len if name == "len" else isinstance
+            return lambda *args: self._tracer.create_proxy("call_function", builtin, args, {})
+        return self._tracer.read(lambda: self._real.get(name, _Refused))
+
+
+class _Namespace:
+    def __init__(self, tracer: _Tracer, real: object) -> None:
+        vars(self)["_read"] = lambda name: tracer.read(lambda: getattr(real, name))
+
+    def __getattr__(self, name: str) -> Any:
+        return self._read(name)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise _Refused
+
+
+class _StandIn(_Namespace):
+    def __init__(self, tracer: _Tracer) -> None:
+        vars(self)["_read"] = lambda name: _read_attribute(tracer, self, name)
+
+
+def _read_attribute(tracer: _Tracer, stand_in: _StandIn, name: str) -> object:
+    module, assumptions = tracer.module, tracer.trace.assumptions
+    member = inspect.getattr_static(classes.original_class(module), name, None)
+    if isinstance(member, types.FunctionType) and (name == "forward" or name not in vars(module)):
+        # A forward on the instance wraps the class's, or else is never fused.
+        same = same_forward(member) if name == "forward" else same_method(name, member)
+        assumptions.append(same)
+        return types.MethodType(tracer.confined(member), stand_in)
+    if not isinstance(member, _CONSTANTS):
+        raise _Refused
+    value = getattr(module, name)
+    if isinstance(value, Tensor) or callable(value):
+        return tracer.create_proxy("get_attr", name, (), {})  # Looked up anew in each call.
+    if not isinstance(value, _CONSTANTS):
+        raise _Refused
+    assumptions.append(same_attribute(name, value))
+    return value
+
+
+def same_forward(function: object) -> Assumption:
+    return lambda module: classes.original_class(module).forward is function

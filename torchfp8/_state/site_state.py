@@ -1,0 +1,155 @@
+"""All that torchfp8 keeps for one converted weight."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, Protocol, SupportsIndex
+
+import torch
+from torch import Tensor, nn
+
+from torchfp8._recipe import History, Recipe
+from torchfp8._state.autocast import current_setting
+from torchfp8._state.history import AmaxState
+from torchfp8._state.reuse import ReusedWeight
+from torchfp8._state.shared_casts import SharedInput
+from torchfp8._torch_compat import untraced
+
+_ATTRIBUTE = "_float8"
+_TRANSIENT = ("observer", "reuse", "_for_autocast_untraced")
+
+# Called with the recipe, delayed scaling's amaxes if any, the input, the weight and the output.
+Observer = Callable[[Recipe, Tensor | None, Tensor, Tensor, Tensor], None]
+
+
+class Call(NamedTuple):
+    """One call's settings, as constants and tensors that a compiled graph can hold."""
+
+    recipe: str
+    delayed_amaxes: Tensor | None
+    pending: Tensor | None
+    compiling: bool
+    #: False where `autocast` changes the history, and so the scale that FSDP2's gather needed.
+    has_own_history: bool
+
+
+class Parallel(Protocol):
+    """What a site leaves to torchfp8.distributed."""
+
+    def gathers_fp8(self) -> bool: ...
+
+    def gather_note(self) -> str | None:
+        """How the weight is gathered, for `summary`."""
+
+    def on_new_weight(self, module: nn.Module, weight: Tensor) -> None:
+        """Runs before a DTensor is assigned as the weight."""
+
+    def linear(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        history: History | None,
+        call: Call,
+        shared: SharedInput | None,
+    ) -> Tensor:
+        """The layer, where the input or the weight is a DTensor."""
+
+    def share_history(self, output: Tensor, history: History, call: Call) -> Tensor:
+        """Has the backward of a delayed layer on plain tensors share its amaxes among ranks."""
+
+
+class Cohort(list["SiteState"]):
+    """Sites that were converted together, in one order on every rank."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type[Cohort], tuple[()]]:
+        return Cohort, ()  # Whichever members are copied join the copy.
+
+
+class AutocastStates:
+    """The histories that recipes of `autocast` need, each made when `length_<n>` is first read.
+
+    A compiled graph takes its state as an input. So a layer that shares a graph gets its own as
+    Dynamo's guard looks for it, and a layer that never runs under such a recipe gets none.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def __getattr__(self, name: str) -> AmaxState:
+        if not name.startswith("length_"):
+            raise AttributeError(name)
+        state = vars(self)[name] = AmaxState(int(name.removeprefix("length_")), self.device)
+        return state
+
+
+class SiteState:
+    """A module holds one for each converted parameter, under `attribute_for(parameter)`."""
+
+    #: torchfp8.distributed sets this, so that the layers below it need not import it.
+    make_parallel: ClassVar[Callable[[SiteState], Parallel]]
+
+    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+        self.set_recipe(recipe, device)
+        self.cohort, self.for_autocast = Cohort(), AutocastStates(device)
+        self.parallel = SiteState.make_parallel(self)
+        self.__setstate__({})
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy is outside `monitor` and `reuse_weights`, since nothing would ever end those."""
+        return {name: x for name, x in vars(self).items() if name not in _TRANSIENT}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self.observer: Observer | None = None
+        self.reuse: ReusedWeight | None = None
+        self._for_autocast_untraced = untraced(self.for_autocast)
+        self.cohort.append(self)
+
+    def set_recipe(self, recipe: Recipe, device: torch.device) -> None:
+        self.recipe, history = recipe, recipe.history
+        self.amax_state = None if history is None else AmaxState(history.amax_history_len, device)
+
+    def join(self, cohort: Cohort) -> None:
+        self.cohort.remove(self)
+        self.cohort = cohort
+        cohort.append(self)
+
+    def recipe_in_effect(self) -> Recipe | None:
+        """The recipe for a call made now. None where `torchfp8.autocast` has FP8 off."""
+        setting = current_setting()
+        if setting is None:
+            return self.recipe
+        if not setting.enabled:
+            return None
+        return self.recipe if setting.recipe is None else setting.recipe
+
+    def state_for(self, settings: History, device: torch.device) -> AmaxState:
+        """The layer's own state if its length suits `settings`, else one kept for autocast."""
+        own, state = self.recipe.history, self.amax_state
+        if state is None or own is None or own.amax_history_len != settings.amax_history_len:
+            state = self.autocast_state(operator.index(settings.amax_history_len))
+        state.move_to(device)
+        return state
+
+    def autocast_state(self, length: int) -> AmaxState:
+        return getattr(self._for_autocast_untraced, f"length_{length}")
+
+    def amax_states(self) -> list[AmaxState]:
+        """The layer's own state, and those that it keeps for autocast."""
+        states = (self.amax_state, *vars(self.for_autocast).values())
+        return [each for each in states if isinstance(each, AmaxState)]
+
+    def move_to(self, device: torch.device) -> None:
+        self.for_autocast.device = device
+        for state in self.amax_states():
+            state.move_to(device)
+
+
+def attribute_for(parameter: str) -> str:
+    return _ATTRIBUTE if parameter == "weight" else f"{_ATTRIBUTE}_{parameter}"
+
+
+def states_of(module: nn.Module) -> list[SiteState]:
+    return [value for value in vars(module).values() if isinstance(value, SiteState)]

@@ -1,0 +1,148 @@
+"""The fragile uses of private torch, each with a canary in tests/test_torch_compat.py.
+
+torch has no public form of any of them, from 2.11 to 2.16. FSDP2's are in distributed/_fsdp.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as module_registry
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
+
+Function = TypeVar("Function", bound=Callable[..., object])
+Value = TypeVar("Value")
+Wrapper = TypeVar("Wrapper", bound=Tensor)
+
+_opaque: list[Callable[..., object]] = []
+
+
+def backward_pass_id() -> int | None:
+    """Of the backward pass that runs on this thread. A forward inside one is a recomputation."""
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def call_as_backward_ends(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The innermost pair. Each non-reentrant checkpoint has its own, as has each recomputation."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def in_function_forward() -> bool:
+    """Whether this is the forward of an `autograd.Function`, as a reentrant checkpoint's is."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def in_selective_checkpoint() -> bool:
+    """Whether a policy is recording or replaying operators, which must then come in one order."""
+    kinds = (_CachingTorchDispatchMode, _CachedTorchDispatchMode)
+    return any(isinstance(mode, kinds) for mode in _get_current_dispatch_mode_stack())
+
+
+def in_func_transform() -> bool:
+    """Under `torch.func`, a tensor's type does not show that it is wrapped."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def hooks_around(module: nn.Module) -> Iterator[Callable[..., object]]:
+    """The hooks that a call of `module` runs, in forward or backward, global ones included."""
+    for hooks in (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+        module_registry._global_forward_pre_hooks,
+        module_registry._global_forward_hooks,
+        module_registry._global_backward_pre_hooks,
+        module_registry._global_backward_hooks,
+    ):
+        if hooks:
+            yield from hooks.values()
+
+
+def remove_forward_hook(module: nn.Module, hook: Callable[..., object]) -> None:
+    """Removes it before and after forward. A copy of a module has no handle to do that with."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, each in hooks.items() if each is hook]:
+            del hooks[key]
+            module._forward_hooks_always_called.pop(key, None)
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The module whose forward is running."""
+    return DistributedDataParallel._active_ddp_module
+
+
+def tensor_without_memory(
+    cls: type[Wrapper],
+    shape: Sequence[int],
+    stride: Sequence[int] | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    refusal: str,
+) -> Wrapper:
+    """A subclass's instance. C++ that would follow its null pointer, as DLPack does, raises."""
+    tensor = Tensor._make_wrapper_subclass(cls, shape, stride, dtype=dtype, device=device)
+    torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, refusal)
+    return tensor
+
+
+def written_by(func: Any, args: Sequence[object], kwargs: dict[str, Any]) -> list[object]:
+    """The arguments that an operator writes to, and the items of those that are lists."""
+    arguments = func._schema.arguments
+    given = {each.name: value for each, value in zip(arguments, args, strict=False)} | kwargs
+    names = [each.name for each in arguments if each.is_write]
+    # The schemas of collectives and of batch normalization leave out what they write.
+    if func.namespace == "c10d" and func.name().endswith("_"):
+        names.append(arguments[0].name)
+    if given.get("training"):
+        names += ["running_mean", "running_var"]
+    return tree_leaves([given.get(name) for name in names]) if names else []
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, without its slow import of Dynamo."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def change_while_tracing(change: Callable[[Value], None], value: Value) -> None:
+    """Dynamo refuses side effects inside a checkpoint, unless they are made through this."""
+    torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(change, value)
+
+
+def untraced(holder: Value) -> Value:
+    """A view of `holder`, whose `__getattr__` Dynamo calls, in guards too, and does not trace."""
+    return weakref.proxy(holder)
+
+
+def opaque_to_dynamo(function: Function) -> Function:
+    """`torch.compiler.allow_in_graph`, put off until traced code calls `register_opaque`."""
+    _opaque.append(function)
+    return function
+
+
+def register_opaque() -> bool:
+    torch.compiler.allow_in_graph(_opaque)
+    return True
+
+
+# torch.compiler.assume_constant_result, without its import of Dynamo: run it, do not trace it.
+register_opaque._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def autocast_widens(operator: str, device_type: str) -> bool:
+    """Whether `torch.autocast` is on, and runs this norm of ATen's in fp32 on that device."""
+    return torch.is_autocast_enabled(
+        device_type
+    ) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        f"aten::{operator}", f"Autocast{device_type.upper()}"
+    )
