@@ -18,7 +18,7 @@ cpp_files = $(shell find csrc tests examples -name build -prune -o -type f \
                     \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print)
 
 .PHONY: demo test bench build build-tests lint tidy format test-cpp test-ptx test-python \
-        gpu-check gpu-bundle clean
+        test-newest gpu-check gpu-bundle clean
 .NOTPARALLEL:
 
 demo: build
@@ -70,6 +70,15 @@ test-ptx: $(VENV)/.dev
 
 test-python: $(VENV)/.dev build
 	$(in_venv) OMP_NUM_THREADS=1 python -m pytest -q -n 2 --dist loadgroup $(ARGS)
+
+# In a copy of the checkout, since the extension is built in place for one torch.
+test-newest:
+	mkdir -p build/newest
+	find build/newest -mindepth 1 -maxdepth 1 ! -name .venv ! -name build -exec rm -r {} +
+	git ls-files -z | xargs -0 cp -p --parents -t build/newest
+	sed -i -E 's/^(torch|torchao|transformers|peft|trl|lightning)==.*/\1/' \
+	    build/newest/requirements-dev.txt
+	PIP_UPGRADE=1 $(MAKE) -C build/newest test-python VENV=.venv BUILD=build/dev
 
 # Offline, with the machine's own Python and torch.
 gpu-check:
