@@ -109,6 +109,7 @@ def any_machine_targets(results: Results) -> Iterator[Target]:
     yield Target(ANY_MACHINE, what, speed, at_least=4, eager_torchao=peers)
     for what, table, rival, bound in (
         ("Large Linear: time over nn.Linear's", portable.LINEAR, ours, 1.15),
+        ("Large Linear: peak memory over nn.Linear's", portable.GROWTH_MEMORY, ours, 1.15),
         ("Tiny Linear: time over nn.Linear's", portable.OVERHEAD, ours, 2),
         ("Llama with fuse=True: saved bytes over bf16's", portable.SAVED, portable.FUSED, 0.75),
     ):

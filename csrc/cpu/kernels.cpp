@@ -4,6 +4,7 @@
 #include <array>
 #include <stdexcept>
 
+#include "cpu/panels.h"
 #include "cpu/traversal.h"
 
 namespace torchfp8::cpu {
@@ -49,19 +50,8 @@ void CpuKernels::dequantize(const Quantized& x, void* values, Dtype dtype) const
   if (!dequantizes_to(dtype)) {
     throw std::invalid_argument("the CPU kernel dequantizes to fp32 only");
   }
-  const int64_t lines = padded(x.extent.lines);
-  const int64_t pitch = padded(x.extent.depth);
-  const int64_t run = x.scaling.tile.spans_axis() ? pitch : x.scaling.tile.columns;
-  const int shares = thread_count(threads_, lines, lines * pitch);
-  in_shares(shares, lines, [&](int /*share*/, int64_t begin, int64_t end) {
-    for (int64_t line = begin; line < end; ++line) {
-      for (int64_t depth = 0; depth < pitch; depth += run) {
-        const int64_t offset = (line * pitch) + depth;
-        lanes_.decode(x.data + offset, std::min(run, pitch - depth), x.scale_at(line, depth),
-                      x.scaling.format, static_cast<float*>(values) + offset);
-      }
-    }
-  });
+  const Panel whole{0, padded(x.extent.lines), 0, padded(x.extent.depth)};
+  decode_panel(lanes_, x, whole, static_cast<float*>(values), threads_);
 }
 
 void CpuKernels::advance_history(const AdvanceJob& job) const {

@@ -117,3 +117,17 @@ def test_the_function_takes_leading_dimensions_and_has_gradients(device, scaling
         torch.autograd.grad(actual, (a, b, bias), grad),
         torch.autograd.grad(expected, (a, b, bias), grad),
     )
+
+
+@pytest.mark.parametrize("tile", TILES, ids=str)
+@pytest.mark.parametrize("sides", [(1030, 21, 300), (19, 2051, 129), (1025, 1025, 140)], ids=str)
+def test_products_of_several_panels(device, sides, tile):
+    m, n, k = sides
+    gemm = Recipe.Gemm(Scaling(tile=tile, rounding="e8m0"), Scaling(tile=tile))
+    a, b = (torch.randn(rows, k) * 4 ** torch.randn(rows, 1) for rows in (m, n))
+    bias, operands = torch.randn(n), (operand(a.to(device), gemm.a), operand(b.to(device), gemm.b))
+    exact = quantize(a, gemm.a).dequantize().double() @ quantize(b, gemm.b).dequantize().double().T
+    for dtype in (torch.float32, torch.bfloat16):
+        actual = ops.scaled_mm(*operands[0], *operands[1], (m, n), bias.to(device), dtype)
+        bound = gemm_tolerance(device) + torch.finfo(dtype).eps / 2
+        assert relative_error(actual.cpu(), exact + bias.to(dtype)) < bound

@@ -264,7 +264,7 @@ struct Float8Linear : torch::autograd::Function<Float8Linear> {
 
     const LayerCasts casts =
         casts_for(recipe, wants_grad_input && !folds_weight_scales(kept), wants_grad_weight);
-    const Operand g = cast_gradient(grad, recipe, casts.grad_output, wants_grad_bias, kept);
+    Operand g = cast_gradient(grad, recipe, casts.grad_output, wants_grad_bias, kept);
     if (kept.delayed_amaxes.defined()) {
       record_amaxes(kept, g);
     }
@@ -273,6 +273,7 @@ struct Float8Linear : torch::autograd::Function<Float8Linear> {
     if (wants_grad_input) {
       const Tensor& weight = kept.quantized_weight.defined() ? kept.quantized_weight : saved[2];
       result[0] = grad_input(grad, g.rowwise, weight, recipe.grad_input, kept);
+      g.rowwise = {};  // Freed before the weight's gradient is allocated.
     }
     if (wants_grad_weight) {
       const Fp8 input{.data = saved[0], .scale = saved[1], .scaling = kept.input_scaling};

@@ -2,7 +2,7 @@
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/empty.h>
 
-#include "ops/kernels/gemm_routes.h"
+#include "ops/kernels/cpu_gemm.h"
 #include "ops/kernels/operators.h"
 #include "ops/support/device.h"
 
@@ -29,7 +29,7 @@ void check_operands(const Fp8& a, const Fp8& b, c10::SymIntArrayRef size) {
 Tensor multiply(const Product& product) {
   const c10::Device device = product.a.data.device();
   if (device.is_cpu()) {
-    return multiply_dequantized(product);
+    return multiply_on_cpu(product);
   }
   return multiply_on(
       {.hardware = hardware_of(device),
