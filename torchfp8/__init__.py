@@ -11,6 +11,7 @@ from torchfp8._convert import convert_from_float8, convert_to_float8
 from torchfp8._diagnostics.monitor import monitor
 from torchfp8._diagnostics.summary import summary
 from torchfp8._nn.linear import Float8Linear
+from torchfp8._nn.loss import linear_cross_entropy
 from torchfp8._recipe import Recipe
 from torchfp8._scaling import Scaling
 from torchfp8._state.autocast import autocast
@@ -28,6 +29,7 @@ __all__ = [
     "convert_from_float8",
     "convert_to_float8",
     "large_enough",
+    "linear_cross_entropy",
     "load_scaling_state_dict",
     "monitor",
     "precompute_scales",

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from torchfp8._conversion import adapters, classes, sharing
+from torchfp8._conversion import adapters, classes, fused_loss, sharing
 from torchfp8._conversion.fusion import forwards as fusion
 from torchfp8._conversion.selection import default_exclusion, obstacle
 from torchfp8._conversion.sites import Site, converted_sites, sites
@@ -27,6 +27,7 @@ def convert_to_float8(
     filter_fn: Filter | None = None,
     fsdp_all_gather: bool = False,
     fuse: bool = False,
+    fuse_loss: bool = False,
 ) -> Model:
     """Makes the linear layers of `model` compute in FP8, in place, and returns `model`.
 
@@ -40,6 +41,8 @@ def convert_to_float8(
             Layers that it rejects stay as they are.
         fsdp_all_gather: Whether FSDP2 gathers the weights as FP8.
         fuse: Whether norms and SwiGLU MLPs hand their results to the next layer's cast.
+        fuse_loss: Whether a transformers language model, in training and given labels, computes
+            its loss with `linear_cross_entropy`. It then returns no logits.
 
     Example:
         model = torchfp8.convert_to_float8(model, "rowwise", fuse=True)
@@ -60,10 +63,16 @@ def convert_to_float8(
         )
     for site in selected:
         _convert(site, chosen)
+    fused_loss.remove(model)
+    if fuse_loss:
+        fused_loss.install(model)
     cohort = Cohort()
     for _, state in converted_sites(model):
         state.join(cohort)
-    _parallel.prepare(model, selected, fsdp_all_gather)
+    # A fused loss centres its weight, which takes the high-precision values.
+    heads = fused_loss.heads(model)
+    _parallel.prepare(model, [x for x in selected if x.module not in heads], fsdp_all_gather)
+    _parallel.prepare(model, [x for x in selected if x.module in heads], fsdp_all_gather=False)
     sharing.remove(model)
     if fuse:
         fusion.fuse(model)
@@ -79,6 +88,7 @@ def convert_from_float8(model: Model) -> Model:
     _parallel.check_restorable(model, converted)
     sharing.remove(model)
     fusion.unfuse(model)
+    fused_loss.remove(model)
     _parallel.prepare(model, converted, fsdp_all_gather=False)
     for site in converted:
         classes.swap(site.module, classes.unswapped)

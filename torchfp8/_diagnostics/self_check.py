@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from torchfp8._native import _C, ops
 from torchfp8._nn.linear import Float8Linear
+from torchfp8._nn.loss import linear_cross_entropy
 from torchfp8._recipe import PRESETS, Recipe, fp8_gemms
 from torchfp8._scaling import Scaling, transposed
 from torchfp8._state.history import OPERANDS, AmaxState
@@ -22,6 +23,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # One shape of whole tiles and one that ends in partial ones: they take different paths.
 SHAPES = ((256, 128), (197, 150))
 OUT_FEATURES = 144
+CLASSES = 101
 # Several times the error of cuBLASLt's FP8 accumulation and of rounding to bf16.
 GEMM_TOLERANCE = 1e-2
 # Rounding to e5m2 and e4m3 costs a product of normal samples about 0.06.
@@ -68,6 +70,9 @@ def against_cpu(device: torch.device) -> Iterator[Check]:
     yield check("history", _history)
     yield check("norm", _norm, PRODUCER_TOLERANCE)
     yield check("swiglu", _swiglu, PRODUCER_TOLERANCE)
+    yield check("cross entropy", partial(_cross_entropy, None), PRODUCER_TOLERANCE)
+    # A logit that rounds the other way can move its gradient by a whole FP8 step.
+    yield check("cross entropy, FP8", partial(_cross_entropy, PRESETS["rowwise"]), FP8_TOLERANCE)
     for name, recipe in PRESETS.items():
         yield check(f"scaled_mm {name}", partial(_scaled_mm, recipe), GEMM_TOLERANCE)
     for name, recipe in PRESETS.items():
@@ -177,6 +182,19 @@ def _swiglu(device: torch.device) -> Results:
         grad_gate, grad_up, of_gate, of_up = ops._swiglu_backward(grad, gate, up, report)
         yield from (y, grad_gate, grad_up)
         yield from (_reported(amaxes, report) for amaxes in (of_y, of_gate, of_up))
+
+
+def _cross_entropy(recipe: Recipe | None, device: torch.device) -> Results:
+    for x, softcap in itertools.product(_inputs(device), (None, 2.0)):
+        weight, bias = _sample(x, CLASSES, x.shape[1]) / 16, _sample(x, CLASSES)
+        hidden = x.detach()
+        leaves = [each.requires_grad_() for each in (hidden, weight, bias)]
+        labels = torch.arange(len(x), device=device) % CLASSES
+        loss = linear_cross_entropy(
+            hidden, weight, labels, bias=bias, ignore_index=1, softcap=softcap, recipe=recipe
+        )
+        yield loss.detach()
+        yield from torch.autograd.grad(loss, leaves)
 
 
 def _scaled_mm(recipe: Recipe, device: torch.device) -> Results:

@@ -288,7 +288,14 @@ struct Float8Linear : torch::autograd::Function<Float8Linear> {
   }
 };
 
-void check_arguments(const Tensor& input, const Tensor& weight, const OptionalTensor& bias) {
+Tensor linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
+              std::string_view recipe) {
+  return layer_linear(input, weight, bias, recipe, std::nullopt, std::nullopt, false);
+}
+
+}  // namespace
+
+void check_layer_arguments(const Tensor& input, const Tensor& weight, const OptionalTensor& bias) {
   checked_dtype(input.scalar_type(), "the input");
   checked_dtype(weight.scalar_type(), "the weight");
   TORCH_CHECK(input.is_cpu() || input.is_cuda() || input.is_meta(), "the input is on ",
@@ -310,9 +317,8 @@ void check_arguments(const Tensor& input, const Tensor& weight, const OptionalTe
   }
 }
 
-// The dtype that nn.Linear would give. Under autocast, operands are quantized as they come:
-// rounding them to 16 bits first would cost a pass and gain nothing.
-at::ScalarType output_dtype(const Tensor& input, const Tensor& weight, const OptionalTensor& bias) {
+at::ScalarType layer_output_dtype(const Tensor& input, const Tensor& weight,
+                                  const OptionalTensor& bias) {
   if (!input.is_meta() && at::autocast::is_autocast_enabled(input.device().type())) {
     return at::autocast::get_autocast_dtype(input.device().type());
   }
@@ -325,20 +331,13 @@ at::ScalarType output_dtype(const Tensor& input, const Tensor& weight, const Opt
   return input.scalar_type();
 }
 
-Tensor linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
-              std::string_view recipe) {
-  return layer_linear(input, weight, bias, recipe, std::nullopt, std::nullopt, false);
-}
-
-}  // namespace
-
 Tensor layer_linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
                     std::string_view recipe_text, const OptionalTensor& delayed_amaxes,
                     const OptionalTensor& pending, bool compiling, const OperandParts& input_parts,
                     OptionalText input_scaling, const OperandParts& weight_parts,
                     OptionalText weight_scaling, const OptionalTensor& grad_report,
                     bool grad_is_cast) {
-  check_arguments(input, weight, bias);
+  check_layer_arguments(input, weight, bias);
   TORCH_CHECK_VALUE(is_given(delayed_amaxes) == is_given(pending),
                     "pass both step and pending, or neither.");
   const bool records = at::GradMode::is_enabled();
@@ -355,7 +354,7 @@ Tensor layer_linear(const Tensor& input, const Tensor& weight, const OptionalTen
             .wants_grad_weight = wants_grad_weight,
             .wants_grad_bias = records && is_given(bias) && bias->requires_grad(),
             .kept = {.recipe = std::string(recipe_text),
-                     .compute_dtype = output_dtype(input, weight, bias),
+                     .compute_dtype = layer_output_dtype(input, weight, bias),
                      .input_dtype = input.scalar_type(),
                      .weight_dtype = weight.scalar_type(),
                      .bias_dtype = dtype_if_given(bias),

@@ -17,4 +17,11 @@ Tensor layer_linear(const Tensor& input, const Tensor& weight, const OptionalTen
                     const OperandParts& weight_parts = {}, OptionalText weight_scaling = {},
                     const OptionalTensor& grad_report = {}, bool grad_is_cast = false);
 
+void check_layer_arguments(const Tensor& input, const Tensor& weight, const OptionalTensor& bias);
+
+// The dtype that nn.Linear would give. Under autocast, operands are quantized as they come:
+// rounding them to 16 bits first would cost a pass and gain nothing.
+at::ScalarType layer_output_dtype(const Tensor& input, const Tensor& weight,
+                                  const OptionalTensor& bias);
+
 }  // namespace torchfp8::ops
