@@ -15,7 +15,7 @@ from torchfp8._diagnostics.monitor import OperandRecord, Report
 from torchfp8._diagnostics.summary import LayerRecord, Summary
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = ["", ".compat.torchao", ".distributed", ".lightning", ".testing"]
+MODULES = ["", ".compat.torchao", ".distributed", ".hf", ".lightning", ".testing"]
 # Users get these from `summary` and `monitor`, and never make one.
 RESULTS = [Summary, LayerRecord, Report, OperandRecord]
 

@@ -1,23 +1,22 @@
 """Converts a model's linear layers in place."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import TypeVar
 
 from torch import nn
 
-from torchfp8._conversion import adapters, classes, fused_loss, sharing
+from torchfp8._conversion import adapters, classes, fused_loss, scaling_state, sharing
 from torchfp8._conversion.fusion import forwards as fusion
-from torchfp8._conversion.selection import default_exclusion, obstacle
+from torchfp8._conversion.selection import Filter, is_wanted, obstacle, skipped_by
 from torchfp8._conversion.sites import Site, converted_sites, sites
 from torchfp8._nn.linear import Converted
 from torchfp8._recipe import Recipe, as_recipe
-from torchfp8._state.site_state import Cohort, SiteState, attribute_for
+from torchfp8._state.site_state import Cohort, SiteState, attribute_for, states_of
 from torchfp8._torch_compat import hooks_around, remove_forward_hook
 from torchfp8.distributed import _parallel
 
 Model = TypeVar("Model", bound=nn.Module)
-Filter = Callable[[nn.Module, str], bool]
 
 
 def convert_to_float8(
@@ -27,6 +26,7 @@ def convert_to_float8(
     filter_fn: Filter | None = None,
     fsdp_all_gather: bool = False,
     fuse: bool = False,
+    skip: str | Iterable[str] = (),
     fuse_loss: bool = False,
 ) -> Model:
     """Makes the linear layers of `model` compute in FP8, in place, and returns `model`.
@@ -37,10 +37,12 @@ def convert_to_float8(
     Args:
         recipe: A preset's name or a `Recipe`. Layers that are already converted switch to it.
         filter_fn: Called with each layer that can convert and its name. It replaces the default
-            choice, which leaves out PEFT adapter matrices and layers with a dimension under 16.
-            Layers that it rejects stay as they are.
+            choice, which leaves out vocabulary heads, routers, PEFT adapter matrices and layers
+            with a dimension under 16. Layers that it rejects stay as they are.
         fsdp_all_gather: Whether FSDP2 gathers the weights as FP8.
         fuse: Whether norms and SwiGLU MLPs hand their results to the next layer's cast.
+        skip: More layers to keep in high precision, or to return to it. Each pattern is a dotted
+            part of a name or a glob, such as "k_proj" or "layers.0.*", and must match something.
         fuse_loss: Whether a transformers language model, in training and given labels, computes
             its loss with `linear_cross_entropy`. It then returns no logits.
 
@@ -53,8 +55,13 @@ def convert_to_float8(
         raise TypeError(f"filter_fn is {filter_fn!r}. Pass a function of (module, name), or None.")
     if not isinstance(fsdp_all_gather, bool):
         raise TypeError(f"fsdp_all_gather is {fsdp_all_gather!r}. Pass True or False.")
-    selected = [site for site in sites(model) if _is_selected(site, filter_fn)]
+    found = sites(model)
+    skipped = skipped_by(skip, model, found)
+    possible = [site for site in found if site not in skipped and not obstacle(site)]
+    selected = [site for site in possible if is_wanted(site, filter_fn)]
     _parallel.check(model, selected, fsdp_all_gather)
+    if returning := [site for site in found if site in skipped and site.state is not None]:
+        _restore(model, returning)
     if not selected:
         warnings.warn(
             f"No layer of this {type(model).__name__} was converted to FP8. "
@@ -81,36 +88,45 @@ def convert_to_float8(
 
 
 def convert_from_float8(model: Model) -> Model:
-    """Undoes `convert_to_float8` in place, and returns `model`."""
-    converted = [site for site, _ in converted_sites(model)]
-    for site in converted:
-        _check_restorable(site)
-    _parallel.check_restorable(model, converted)
+    """Undoes `convert_to_float8` in place, and returns `model`.
+
+    Example:
+        train(torchfp8.convert_to_float8(model))
+        torchfp8.convert_from_float8(model)
+        torch.save(model, "plain.pt")  # It loads without torchfp8.
+    """
+    found = sites(model)
+    _restore(model, [site for site in found if site.state is not None])
     sharing.remove(model)
     fusion.unfuse(model)
     fused_loss.remove(model)
-    _parallel.prepare(model, converted, fsdp_all_gather=False)
-    for site in converted:
-        classes.swap(site.module, classes.unswapped)
-        delattr(site.module, attribute_for(site.parameter))
+    for site in found:
+        scaling_state.drop_unused_histories(site)
         for parent, _ in site.parents:
             remove_forward_hook(parent, _block_fast_path)
     return model
 
 
-def _is_selected(site: Site, filter_fn: Filter | None) -> bool:
-    if obstacle(site):
-        return False
-    if filter_fn is None:
-        return not default_exclusion(site)
-    return all(filter_fn(site.module, name) for name in site.module_names)
+def _restore(model: nn.Module, converted: list[Site]) -> None:
+    """Returns these sites to high precision, or raises and changes nothing."""
+    for site in converted:
+        _check_restorable(site)
+    _parallel.check_restorable(model, converted)
+    _parallel.prepare(model, converted, fsdp_all_gather=False)
+    for site in converted:
+        state = vars(site.module).pop(attribute_for(site.parameter))
+        state.join(Cohort())
+        if not states_of(site.module):
+            classes.swap(site.module, classes.unswapped)
 
 
 def _convert(site: Site, recipe: Recipe) -> None:
     state, device = site.state, site.stored_weights()[0].device
     if state is None:
         classes.swap(site.module, adapters.converted_class)
-        setattr(site.module, attribute_for(site.parameter), SiteState(recipe, device))
+        state = SiteState(recipe, device)
+        setattr(site.module, attribute_for(site.parameter), state)
+        scaling_state.take_up_unused_histories(site, state)
     elif state.recipe != recipe:
         state.set_recipe(recipe, device)
     for parent, _ in site.parents:

@@ -119,6 +119,18 @@ def change_while_tracing(change: Callable[[Value], None], value: Value) -> None:
     torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(change, value)
 
 
+def set_while_tracing(target: object, flag: str) -> None:
+    """Sets the attribute to True as Dynamo traces this. The compiled code gains no work."""
+    torch._dynamo.comptime.comptime(_set_traced_flag)
+
+
+def _set_traced_flag(context: Any) -> None:
+    target = context.get_local("target")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    # A copy that Dynamo made in the traced code has no object yet.
+    if (value := getattr(target, "value", None)) is not None:
+        setattr(value, context.get_local("flag").as_python_constant(), True)
+
+
 def untraced(holder: Value) -> Value:
     """A view of `holder`, whose `__getattr__` Dynamo calls, in guards too, and does not trace."""
     return weakref.proxy(holder)

@@ -42,7 +42,7 @@ def test_the_reloaded_model_has_learned_the_text(finetune, arguments, device, ca
     finetune([*arguments, *options, "--recipe", "unconverted", "rowwise"])
     output = capfd.readouterr().out
     runs = re.findall(r"(\w+) +(\d+)% .* perplexity ([\d.]+) before, ([\d.]+) after", output)
-    assert [run[:2] for run in runs] == [("unconverted", "0"), ("rowwise", "100")]
+    assert [run[:2] for run in runs] == [("unconverted", "0"), ("rowwise", "92")]  # No head.
     assert all(float(before) > 20 and float(after) < 2 for *_, before, after in runs)
     assert "Reloaded without torchfp8: 'w3 w4 w5 w6 w7" in output
 

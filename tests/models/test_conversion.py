@@ -44,7 +44,7 @@ def test_ties_and_second_names_survive(device):
     torchfp8.convert_to_float8(model)
     assert model.a is model.b is shared
     assert model.head.weight is model.embed.weight
-    assert converted_names(model) == ["a", "head"]
+    assert converted_names(model) == ["a"]
 
 
 @pytest.mark.parametrize("excluded", ["a", "b"])

@@ -24,12 +24,12 @@ TEXT = {**SIZES, "vocab_size": 64, "bos_token_id": 1, "eos_token_id": 2}
 MLP = {"intermediate_size": 48}
 # Each family's class, its config, and how many of its layers convert.
 FAMILIES = {
-    "llama": ("LlamaForCausalLM", {**TEXT, **MLP}, 8),
-    "gpt2": ("GPT2LMHeadModel", {**TEXT, "n_positions": 32}, 5),
-    "bert": ("BertForMaskedLM", {**TEXT, **MLP}, 8),
-    "falcon": ("FalconForCausalLM", {**TEXT, "bias": True}, 5),
+    "llama": ("LlamaForCausalLM", {**TEXT, **MLP}, 7),
+    "gpt2": ("GPT2LMHeadModel", {**TEXT, "n_positions": 32}, 4),
+    "bert": ("BertForMaskedLM", {**TEXT, **MLP}, 7),
+    "falcon": ("FalconForCausalLM", {**TEXT, "bias": True}, 4),
     "vit": ("ViTForImageClassification", {**SIZES, **MLP, "image_size": 8, "patch_size": 4}, 6),
-    "mixtral": ("MixtralForCausalLM", {**TEXT, **MLP, "num_key_value_heads": 2}, 5),
+    "mixtral": ("MixtralForCausalLM", {**TEXT, **MLP, "num_key_value_heads": 2}, 4),
 }
 
 
@@ -64,7 +64,9 @@ def test_every_layer_shown_as_converted_runs_in_fp8(device, family):
     assert len(report) == 3 * len(converted_names(model))
     assert_fp8_rounding_of(output.logits, expected.logits)
     assert_fp8_rounding_of(flat_gradient(model), flat_gradient(plain), limit=0.2)
-    assert (torchfp8.summary(model).fp8_share == 1) == (family not in ("mixtral", "vit"))
+    torchfp8.convert_to_float8(model, filter_fn=lambda module, name: True)
+    model(**inputs)
+    assert (torchfp8.summary(model).fp8_share == 1) == (family != "mixtral")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -104,14 +106,16 @@ def test_falcon_keeps_its_dtype_under_autocast(device):
 def test_mixtrals_experts_are_not_covered():
     summary = torchfp8.summary(converted_copy(build("mixtral", "cpu")))
     attention_and_head, experts, router = 4 * 32 * 32 + 64 * 32, 8 * 3 * 32 * 48, 8 * 32
-    assert summary.fp8_weights == attention_and_head
+    assert summary.fp8_weights == attention_and_head - 64 * 32
     assert summary.matrix_weights == attention_and_head + experts + router
 
 
 def test_a_router_keeps_its_forward(device):
     llama4 = pytest.importorskip("transformers.models.llama4.modeling_llama4")
     config = transformers.Llama4TextConfig(hidden_size=32, num_local_experts=16)
-    router = torchfp8.convert_to_float8(llama4.Llama4Router(config).to(device))
+    router = torchfp8.convert_to_float8(
+        llama4.Llama4Router(config).to(device), filter_fn=lambda module, name: True
+    )
     x = torch.randn(4, 32, device=device)
     scores, logits = router(x)
     assert_same(logits, fp8_linear(x, router.weight))
@@ -155,7 +159,7 @@ def test_the_trainer_learns_and_saves_a_plain_model(device, recipe, tmp_path):
     reloaded = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "checkpoint-8").to(device)
     assert_same(reloaded.state_dict(), model.state_dict())
     assert reloaded(**inputs).loss < before - 0.5
-    assert len(converted_names(model)) == 8
+    assert len(converted_names(model)) == 7
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -170,7 +174,8 @@ def test_lora(device, family, convert_first):
     if not convert_first:
         torchfp8.convert_to_float8(model)
     assert len(converted_names(model)) == FAMILIES[family][2]
-    assert set(reasons(model).values()) == {None, "it is a PEFT adapter matrix"}
+    left = {reason for name, reason in reasons(model).items() if "lm_head" not in name}
+    assert left == {None, "it is a PEFT adapter matrix"}
 
     start = copy.deepcopy(model.state_dict())
     optimizer, losses = torch.optim.Adam(model.parameters(), lr=1e-2), []
@@ -188,9 +193,9 @@ def test_lora(device, family, convert_first):
 
 def test_other_adapters_are_skipped_but_saved_modules_convert():
     peft = pytest.importorskip("peft")
-    config = peft.PeanutConfig(r=16, target_modules=["q_proj"], modules_to_save=["lm_head"])
+    config = peft.PeanutConfig(r=16, target_modules=["q_proj"], modules_to_save=["o_proj"])
     model = torchfp8.convert_to_float8(peft.get_peft_model(build("llama", "cpu"), config))
     adapters = [reason for name, reason in reasons(model).items() if "peanut" in name]
     assert adapters
     assert all(adapters)
-    assert "base_model.model.lm_head.modules_to_save.default" in converted_names(model)
+    assert any(name.endswith("o_proj.modules_to_save.default") for name in converted_names(model))

@@ -73,3 +73,22 @@ def test_an_unconverted_model(model):
 def test_a_name_cannot_break_the_table():
     model = converted_copy(nn.ModuleDict({"two\nlines": nn.Linear(16, 16)}))
     assert len(str(torchfp8.summary(model)).splitlines()) == 3
+
+
+def test_compiled_code_marks_a_site_as_it_is_traced_and_never_again():
+    model, x = converted_copy(mlp("cpu")), torch.randn(4, 32)
+
+    def run(x):
+        return torch.utils.checkpoint.checkpoint(model[0], x, use_reentrant=False)
+
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=True)
+    compiled(x)
+    assert [(model[i]._float8.traced, model[i]._float8.ran) for i in (0, 2)] == [
+        (True, False),
+        (False, False),
+    ]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        model[0](x)
+        model[0]._float8.traced = False
+        compiled(x)
+    assert (model[0]._float8.traced, model[0]._float8.ran) == (False, True)

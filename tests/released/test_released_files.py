@@ -128,7 +128,12 @@ def test_a_language_models_scaling_state():
     assert "lm_head.amax_history" in stored["scaling_state"]
     model = torchfp8.convert_to_float8(models.language_model(), DELAYED)
     model.load_state_dict(stored["weights"])
-    torchfp8.load_scaling_state_dict(model, stored["scaling_state"])
+    with pytest.warns(UserWarning, match="lm_head, that are now in high precision"):
+        torchfp8.load_scaling_state_dict(model, stored["scaling_state"])
+    assert_close(torchfp8.scaling_state_dict(model), stored["scaling_state"])
+    assert type(model.lm_head) is torch.nn.Linear
+    assert torchfp8.summary(model)[-1].notes == ("keeps a loaded amax history",)
+    torchfp8.convert_to_float8(model, DELAYED, filter_fn=lambda module, name: True)
     assert_close(torchfp8.scaling_state_dict(model), stored["scaling_state"])
     assert_close(model(stored["tokens"]).logits, stored["logits"])
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from torchfp8._conversion import classes
+from torchfp8._conversion.roles import Role
 from torchfp8._conversion.source import reached_from_forward
 from torchfp8._nn.linear import (
     Conv1DForward,
@@ -22,6 +23,8 @@ class Adapter(NamedTuple):
     parameters: tuple[str, ...] = ("weight",)
     #: Whether they are stored as [in_features, out_features].
     transposed: bool = False
+    #: With BODY, their place in the model decides.
+    role: Role = Role.BODY
 
 
 # By name, so that transformers need not be imported.

@@ -1,12 +1,15 @@
 """Saves and restores delayed scaling's histories. docs/recipes.md describes the format."""
 
 import re
+import warnings
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
-from torchfp8._conversion.sites import converted_sites
+from torchfp8._conversion.names import without_torch_wrappers
+from torchfp8._conversion.roles import Role
+from torchfp8._conversion.sites import Site, sites
 from torchfp8._recipe import LONGEST_HISTORY
 from torchfp8._state.history import OPERANDS, AmaxState
 from torchfp8._state.site_state import SiteState
@@ -14,69 +17,137 @@ from torchfp8._state.site_state import SiteState
 FORMAT_VERSION = 1
 VERSION_KEY = "format_version"
 _OWN_KEY = "amax_history"
-_AUTOCAST_KEY = re.compile(r"(?:(?P<layer>.+)\.)?autocast_amax_history_(?P<length>[1-9][0-9]*)")
-# What torch.compile, activation checkpointing and FSDP1 call the module that they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-_DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_AUTOCAST_KEY = re.compile(r"autocast_amax_history_(?P<length>[1-9][0-9]*)")
+# Under this, an unconverted head or router keeps its loaded histories, by their keys' last parts.
+_UNUSED = "_float8_unused_histories"
 
 
 def scaling_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """A copy, on the CPU, of the amax histories that `model.state_dict()` leaves out.
 
     Save it beside the model's and the optimizer's state to resume a run exactly.
+
+    Example:
+        checkpoint = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        checkpoint["scaling"] = torchfp8.scaling_state_dict(model)
+        torch.save(checkpoint, "run.pt")
     """
     result = {VERSION_KEY: torch.tensor(FORMAT_VERSION, device="cpu")}
-    for name, layer in _layers(model).items():
+    for name, site in _sites_by_name(model).items():
+        if (layer := site.state) is None:
+            result |= {
+                _key(name, leaf): x.cpu().clone() for leaf, x in unused_histories(site).items()
+            }
+            continue
         for state in layer.amax_states():
             history = state.settled_history().cpu()
             if state is layer.amax_state or history.any():
-                result[_key(name, layer, state)] = history
+                result[_key(name, _leaf(layer, state))] = history
     return result
 
 
 def load_scaling_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
-    """Restores what `scaling_state_dict` returned. If it does not fit, nothing is changed."""
-    layers = _layers(model)
+    """Restores what `scaling_state_dict` returned. If it does not fit, nothing is changed.
+
+    A head or router in high precision keeps its history, saves it again, and takes it up if it is
+    converted later.
+
+    Example:
+        checkpoint = torch.load("run.pt")
+        model.load_state_dict(checkpoint["model"])
+        torchfp8.load_scaling_state_dict(model, checkpoint["scaling"])
+    """
+    by_name = _sites_by_name(model)
     _check_version(state)
     lengths = {
-        _key(name, layer, layer.amax_state): len(layer.amax_state.history)
-        for name, layer in layers.items()
-        if layer.amax_state is not None
+        _key(name, _OWN_KEY): len(site.state.amax_state.history)
+        for name, site in by_name.items()
+        if site.state is not None and site.state.amax_state is not None
     }
-    for_autocast = []
-    for key in state:
-        match = _AUTOCAST_KEY.fullmatch(str(key))
-        if match and (layer := layers.get(match["layer"] or "")) is not None:
+    unsaved = {_key(name, _OWN_KEY) for name, site in by_name.items() if _is_recent(site)}
+    unsaved = unsaved & lengths.keys() if unsaved.isdisjoint(state) else set()
+    histories: dict[str, dict[str, Tensor]] = {name: {} for name in by_name}
+    for key, history in state.items():
+        name, _, leaf = str(key).rpartition(".")
+        site, match = by_name.get(name), _AUTOCAST_KEY.fullmatch(leaf)
+        if site is None or not (match or leaf == _OWN_KEY):
+            continue
+        if site.state is None and site.role not in (Role.HEAD, Role.ROUTER):
+            continue
+        if match:
             lengths[key] = min(int(match["length"]), LONGEST_HISTORY)
-            for_autocast.append((layer, lengths[key]))
-    _check_histories(state, lengths)
+        elif site.state is None:
+            lengths[key] = len(history) if isinstance(history, Tensor) and history.dim() else 1
+        histories[name][leaf] = history
+    _check_histories(state, {key: length for key, length in lengths.items() if key not in unsaved})
+    _warn([name for name, site in by_name.items() if histories[name] and not site.state], unsaved)
 
-    for layer, length in for_autocast:
-        layer.autocast_state(length)
-    for name, layer in layers.items():
-        for target in layer.amax_states():
-            target.restore(state.get(_key(name, layer, target)))
+    for name, site in by_name.items():
+        drop_unused_histories(site)
+        if site.state is not None:
+            _restore(site.state, histories[name])
+        elif histories[name]:
+            vars(site.module)[_UNUSED] = {k: x.detach().clone() for k, x in histories[name].items()}
 
 
-def _layers(model: nn.Module) -> dict[str, SiteState]:
-    """The sites' states, by the names that they would have without wrappers."""
-    converted, modules = converted_sites(model), dict(model.named_modules())
-    layers = {}
-    for site, layer in converted:
-        parts = site.name.split(".")
-        kept = (
-            part
-            for depth, part in enumerate(parts)
-            if part not in _WRAPPED
-            and not isinstance(modules.get(".".join(parts[:depth])), _DATA_PARALLEL)
+def unused_histories(site: Site) -> dict[str, Tensor]:
+    return vars(site.module).get(_UNUSED, {})
+
+
+def drop_unused_histories(site: Site) -> None:
+    vars(site.module).pop(_UNUSED, None)
+
+
+def take_up_unused_histories(site: Site, layer: SiteState) -> None:
+    """Gives a site that has just been converted those that suit its recipe."""
+    if histories := dict(unused_histories(site)):
+        own = layer.amax_state
+        if own is None or _fault_in(histories.get(_OWN_KEY), len(own.history)):
+            histories.pop(_OWN_KEY, None)
+        _restore(layer, histories)
+        drop_unused_histories(site)
+
+
+def _restore(layer: SiteState, histories: Mapping[str, Tensor]) -> None:
+    for leaf in histories.keys() - {_OWN_KEY}:
+        layer.autocast_state(len(histories[leaf]))
+    for target in layer.amax_states():
+        target.restore(histories.get(_leaf(layer, target)))
+
+
+def _is_recent(site: Site) -> bool:
+    """Whether the default converts it, and that of the first release, with this format, did not."""
+    owners = (site.module, *(parent for parent, _ in site.parents))
+    return any(isinstance(owner, nn.MultiheadAttention) for owner in owners)
+
+
+def _warn(unconverted: list[str], unsaved: set[str]) -> None:
+    if unconverted:
+        warnings.warn(
+            f"The saved run had {len(unconverted)} head(s) or router(s) in FP8, such as "
+            f"{unconverted[0]}, that are now in high precision. Their histories are kept. To "
+            "repeat that run exactly, convert with a filter_fn that takes them.",
+            stacklevel=3,
         )
-        layers[".".join(kept)] = layer
-    return layers
+    if unsaved:
+        warnings.warn(
+            f"The scaling state has no history for {len(unsaved)} weight(s) that now run in FP8, "
+            f"such as {min(unsaved).rpartition('.')[0]}, so they start new ones. To repeat the "
+            "saved run exactly, leave them out with skip=.",
+            stacklevel=3,
+        )
 
 
-def _key(name: str, layer: SiteState, state: AmaxState) -> str:
-    is_own = state is layer.amax_state
-    leaf = _OWN_KEY if is_own else f"autocast_{_OWN_KEY}_{len(state.history)}"
+def _sites_by_name(model: nn.Module) -> dict[str, Site]:
+    found, modules = sites(model), dict(model.named_modules())
+    return {without_torch_wrappers(site.name, modules): site for site in found}
+
+
+def _leaf(layer: SiteState, state: AmaxState) -> str:
+    return _OWN_KEY if state is layer.amax_state else f"autocast_{_OWN_KEY}_{len(state.history)}"
+
+
+def _key(name: str, leaf: str) -> str:
     return f"{name}.{leaf}" if name else leaf
 
 

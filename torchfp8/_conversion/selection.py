@@ -1,11 +1,15 @@
 """Decides which sites convert."""
 
+import difflib
+from collections.abc import Callable, Iterable, Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from torchfp8._conversion import adapters, classes
-from torchfp8._conversion.sites import Role, Site, sites_of
+from torchfp8._conversion import adapters, classes, names
+from torchfp8._conversion.roles import Role, Roles
+from torchfp8._conversion.sites import Site, sites_of
 from torchfp8._conversion.source import bypasses_child
 from torchfp8._nn.linear import DTYPES, Converted
 
@@ -17,6 +21,64 @@ SMALLEST_DIMENSION = 16
 # an H100 saves 6·N·K FLOPs at 800 instead of 1,400 TFLOP/s, and casts move 6·(N + K) bytes at
 # 3 TB/s. These are equal at 622. The rest is headroom for the weight's casts and for launches.
 SMALLEST_PAYING_SIZE = 1024
+
+LEFT_BY_DEFAULT = {
+    Role.HEAD: "it is a vocabulary head, where FP8 does the most harm",
+    Role.ROUTER: "it is a router, where FP8 would change the choice of experts",
+    Role.ADAPTER: "it is a PEFT adapter matrix",
+}
+
+Filter = Callable[[nn.Module, str], bool]
+
+
+class _SiteName(str):
+    """The name that a filter gets. It brings `large_enough` the role, which takes the model."""
+
+    role = Role.BODY
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+
+def is_wanted(site: Site, filter_fn: Filter | None) -> bool:
+    """Whether the filter takes the site or, without one, the default does."""
+    if filter_fn is None:
+        return not default_exclusion(site)
+    given = [_SiteName(name) for name in site.module_names]
+    for name in given:
+        name.role = site.role
+    return all(filter_fn(site.module, name) for name in given)
+
+
+def skipped_by(skip: str | Iterable[str], model: nn.Module, sites: Sequence[Site]) -> set[Site]:
+    """The sites that the patterns name. Each pattern must name some matrix weight."""
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    if not patterns:
+        return set()
+    modules = dict(model.named_modules(remove_duplicate=False))
+
+    def spellings(full_names: Iterable[str]) -> set[str]:
+        return {x for name in full_names for x in (name, names.without_wrappers(name, modules))}
+
+    known = {site: spellings(f"{x}.{site.parameter}" for x in site.module_names) for site in sites}
+    parameters = model.named_parameters(remove_duplicate=False)
+    others = spellings(name for name, x in parameters if nn.parameter.is_lazy(x) or x.dim() > 1)
+    skipped = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f'skip holds {pattern!r}. Pass names or globs, such as ["k_proj"].')
+        found = {site for site in sites if any(names.matches(pattern, x) for x in known[site])}
+        if not pattern or not (found or any(names.matches(pattern, x) for x in others)):
+            parts = {part for name in others for part in name.split(".")}
+            close = difflib.get_close_matches(pattern, parts, n=1)
+            raise ValueError(
+                f"skip has {pattern!r}, which matches no layer of this {type(model).__name__}, so "
+                "nothing was converted. "
+                + (f"Did you mean {close[0]!r}? " if close else "")
+                + "Give whole parts of a name that print(torchfp8.summary(model)) shows, or a glob."
+            )
+        skipped |= found
+    return skipped
 
 
 def obstacle(site: Site) -> str | None:
@@ -31,9 +93,7 @@ def default_exclusion(site: Site) -> str | None:
     """Why the site is left alone when there is no filter."""
     if min(site.shape) < SMALLEST_DIMENSION:
         return f"a dimension is under {SMALLEST_DIMENSION}"
-    if site.role is Role.ADAPTER:
-        return "it is a PEFT adapter matrix"
-    return None
+    return LEFT_BY_DEFAULT.get(site.role)
 
 
 def large_enough(module: nn.Module, name: str) -> bool:
@@ -41,9 +101,17 @@ def large_enough(module: nn.Module, name: str) -> bool:
 
     It keeps a weight of N by K if N·K / (N + K) is at least 1024, as for 2048 by 2048. That bound
     is calculated from an H100's rates, and has not been measured.
+
+    Example:
+        torchfp8.convert_to_float8(model, filter_fn=torchfp8.large_enough)
+        print(torchfp8.summary(model))
+        model(batch).loss.backward()
     """
     for site in sites_of(module):
-        site.module_names.append(name)
+        if isinstance(name, _SiteName):
+            site.role = name.role
+        elif site.role is Role.BODY:
+            site.role = Roles({}).of(module, [name], [], site.shape)
         if not default_exclusion(site):
             rows, columns = site.shape
             return rows * columns >= SMALLEST_PAYING_SIZE * (rows + columns)

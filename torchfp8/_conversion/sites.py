@@ -1,19 +1,13 @@
 """A model's sites: the one list that conversion, reports, checkpoints and FSDP2 all walk."""
 
-import enum
-import sys
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from torchfp8._conversion.adapters import adapter_for
+from torchfp8._conversion.roles import Role, Roles
 from torchfp8._state.site_state import SiteState, attribute_for
-
-
-class Role(enum.Enum):
-    BODY = "body"
-    ADAPTER = "adapter"
 
 
 @dataclass(eq=False)
@@ -24,6 +18,7 @@ class Site:
     parameter: str
     #: Whether it is stored as [in_features, out_features].
     transposed: bool
+    role: Role = Role.BODY
     #: Every name under which the module is registered.
     module_names: list[str] = field(default_factory=list)
     #: Each parent of the module, and its name for it.
@@ -34,10 +29,6 @@ class Site:
         """The module's first name, with the parameter's unless that is `weight`."""
         own = "" if self.parameter == "weight" else self.parameter
         return ".".join(filter(None, (self.module_names[0], own)))
-
-    @property
-    def role(self) -> Role:
-        return Role.ADAPTER if any(map(is_adapter, self.module_names)) else Role.BODY
 
     @property
     def state(self) -> SiteState | None:
@@ -80,29 +71,20 @@ def sites(model: nn.Module) -> list[Site]:
             if name:
                 parent, _, child = name.rpartition(".")
                 site.parents.append((modules[parent], child))
+    roles = Roles(modules)
+    for site in found.values():
+        if site.role is Role.BODY:
+            site.role = roles.of(site.module, site.module_names, site.stored_weights(), site.shape)
     return list(found.values())
 
 
 def sites_of(module: nn.Module) -> list[Site]:
-    """The module's own, without names or parents."""
+    """The module's own, without names, parents or a role that only the model shows."""
     adapter = adapter_for(type(module))
-    return (
-        [Site(module, name, adapter.transposed) for name in adapter.parameters] if adapter else []
-    )
+    if adapter is None:
+        return []
+    return [Site(module, name, adapter.transposed, adapter.role) for name in adapter.parameters]
 
 
 def converted_sites(model: nn.Module) -> list[tuple[Site, SiteState]]:
     return [(site, state) for site in sites(model) if (state := site.state) is not None]
-
-
-def is_adapter(name: str) -> bool:
-    return not _adapter_names().isdisjoint(name.split("."))
-
-
-def _adapter_names() -> set[str]:
-    """The attributes under which PEFT's methods keep their adapters."""
-    names = {"lora_A", "lora_B"}
-    if (tuners := sys.modules.get("peft.tuners.tuners_utils")) is not None:
-        for method in tuners.BaseTunerLayer.__subclasses__():
-            names.update(method.adapter_layer_names)
-    return names

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchfp8._conversion import classes, sharing
 from torchfp8._conversion.selection import default_exclusion, obstacle
 from torchfp8._conversion.sites import Site, sites
+from torchfp8._diagnostics.notes import notes_by_site
 from torchfp8._diagnostics.table import display_name, format_table
 from torchfp8._native import _C
 from torchfp8._recipe import GEMM_NAMES, fp8_gemms
@@ -31,6 +32,7 @@ class LayerRecord:
         reason: Why it was skipped, or None if converted.
         gather: How FSDP2 gathers the weight, under `fsdp_all_gather=True`.
         shares_in: The class within whose forward it shares casts with other layers, or None.
+        notes: What else there is to know about how it runs.
     """
 
     name: str
@@ -41,6 +43,7 @@ class LayerRecord:
     reason: str | None = None
     gather: str | None = None
     shares_in: str | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def converted(self) -> bool:
@@ -98,13 +101,15 @@ def summary(model: nn.Module) -> Summary:
 def _entries(model: nn.Module) -> Iterator[tuple[LayerRecord, object]]:
     """Each record in the model's order, with the object that identifies its weight."""
     by_module: dict[int, list[Site]] = {}
-    for site in sites(model):
+    notes = notes_by_site(model, sites(model))
+    for site in notes:
         by_module.setdefault(id(site.module), []).append(site)
     listed = {id(x) for own in by_module.values() for site in own for x in site.stored_weights()}
     sharing_parents = sharing.sharing_parents(model)
     for prefix, module in model.named_modules():
         for site in by_module.get(id(module), ()):
             record = _site_record(site, sharing_parents.get(id(module)))
+            record = replace(record, notes=tuple(notes[site]))
             yield record, next(iter(site.stored_weights()), module)
         for name, parameter in module.named_parameters(prefix, recurse=False):
             if id(parameter) not in listed and _is_matrix(module, name, parameter):
@@ -170,5 +175,5 @@ def _row(record: LayerRecord) -> tuple[str, ...]:
         "x".join(map(str, record.shape)),
         record.recipe or "-",
         record.route or "-",
-        "; ".join(notes),
+        "; ".join([*notes, *record.notes]),
     )

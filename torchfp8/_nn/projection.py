@@ -31,6 +31,8 @@ def project(
         if not state.parallel.gathers_fp8():
             return F.linear(input, weight, bias)
         recipe = HIGH_PRECISION  # F.linear would keep a gathered weight's values until backward.
+    else:
+        state.mark_run()
     history, compiling = recipe.history, torch.compiler.is_compiling()
     amax_state = amaxes = pending = None
     if history is not None and not input.is_meta:

@@ -14,10 +14,10 @@ from torchfp8._state.autocast import current_setting
 from torchfp8._state.history import AmaxState
 from torchfp8._state.reuse import ReusedWeight
 from torchfp8._state.shared_casts import SharedInput
-from torchfp8._torch_compat import untraced
+from torchfp8._torch_compat import set_while_tracing, untraced
 
 _ATTRIBUTE = "_float8"
-_TRANSIENT = ("observer", "reuse", "_for_autocast_untraced")
+_TRANSIENT = ("observer", "reuse", "ran", "traced", "_for_autocast_untraced")
 
 # Called with the recipe, delayed scaling's amaxes if any, the input, the weight and the output.
 Observer = Callable[[Recipe, Tensor | None, Tensor, Tensor, Tensor], None]
@@ -104,6 +104,8 @@ class SiteState:
         vars(self).update(state)
         self.observer: Observer | None = None
         self.reuse: ReusedWeight | None = None
+        #: Whether it has run in FP8 eagerly, and whether it has been compiled to.
+        self.ran = self.traced = False
         self._for_autocast_untraced = untraced(self.for_autocast)
         self.cohort.append(self)
 
@@ -115,6 +117,13 @@ class SiteState:
         self.cohort.remove(self)
         self.cohort = cohort
         cohort.append(self)
+
+    def mark_run(self) -> None:
+        """Tells `summary` that the site runs in FP8. Code that bypasses `project` must call it."""
+        if torch.compiler.is_dynamo_compiling():
+            set_while_tracing(self, "traced")
+        else:
+            self.ran = True
 
     def recipe_in_effect(self) -> Recipe | None:
         """The recipe for a call made now. None where `torchfp8.autocast` has FP8 off."""

@@ -12,8 +12,9 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.modules import module as registry
 
+from torchfp8._conversion.names import is_adapter
 from torchfp8._conversion.scaling_state import load_scaling_state_dict, scaling_state_dict
-from torchfp8._conversion.sites import converted_sites, is_adapter, sites
+from torchfp8._conversion.sites import converted_sites, sites
 from torchfp8._convert import convert_to_float8
 from torchfp8._nn.linear import DTYPES
 from torchfp8._recipe import Recipe, as_recipe
@@ -182,6 +183,7 @@ class Float8Plugin:
 
 
 def _of_any_shape(module: nn.Module, name: str) -> bool:
+    """Heads and routers too, as the plugin that this one replaces converts them."""
     return not is_adapter(name)
 
 

@@ -70,6 +70,28 @@ def fuse(model: nn.Module) -> None:
         )
 
 
+def why_not_fused(module: nn.Module) -> str | None:
+    """For `summary`: why `fuse` leaves this norm or MLP to its own code, or None if it does not."""
+    if classes.has_foreign_forward(module):
+        return "its forward is replaced on the instance"
+    match = module._float8_match if isinstance(module, Fused) else patterns.recognise(module)
+    if match is None:
+        return "its arithmetic is not that of a LayerNorm, an RMSNorm or a SwiGLU MLP"
+    if not match.holds_for(module):
+        return "its code or settings have changed since conversion"
+    if isinstance(match.pattern, GatedMlp):
+        if not _applies_silu(module, match.pattern):
+            return "its activation is not a plain SiLU without hooks"
+        if not _feeds_fp8(module, match.pattern):
+            return f"{match.pattern.down} is not in FP8"
+    elif len(shape := _norm_shape(module, match.pattern)) != 1 or not fits_norm_kernel(*shape):
+        return (
+            f"it is not over one dimension that is a multiple of {_C.NORM_WIDTH_MULTIPLE} and at "
+            f"most {_C.WIDEST_NORM}"
+        )
+    return None if isinstance(module, Fused) else "it was not converted with fuse=True"
+
+
 def unfuse(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, Fused):

@@ -1,0 +1,28 @@
+"""What features add to the sites' rows of `summary`. To add a note, add a function to `NOTES`."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from torch import nn
+
+from torchfp8._conversion.scaling_state import unused_histories
+from torchfp8._conversion.sites import Site
+
+# Takes the model and all of its sites, converted or not, and gives a note for any of them.
+Notes = Callable[[nn.Module, Sequence[Site]], Iterable[tuple[Site, str]]]
+
+
+def _unused_history(model: nn.Module, sites: Sequence[Site]) -> Iterable[tuple[Site, str]]:
+    return ((site, "keeps a loaded amax history") for site in sites if unused_histories(site))
+
+
+NOTES: list[Notes] = [
+    _unused_history,
+]
+
+
+def notes_by_site(model: nn.Module, sites: Sequence[Site]) -> dict[Site, list[str]]:
+    found: dict[Site, list[str]] = {site: [] for site in sites}
+    for notes in NOTES:
+        for site, note in notes(model, sites):
+            found[site].append(note)
+    return found
