@@ -116,14 +116,22 @@ def _restore(model: nn.Module, converted: list[Site]) -> None:
     for site in converted:
         state = vars(site.module).pop(attribute_for(site.parameter))
         state.join(Cohort())
-        if not states_of(site.module):
-            classes.swap(site.module, classes.unswapped)
+        for module in (site.module, *site.owners()):
+            if not _has_converted_site(module):
+                classes.swap(module, classes.unswapped)
+
+
+def _has_converted_site(module: nn.Module) -> bool:
+    adapter = adapters.adapter_for(type(module))
+    children = map(module.get_submodule, adapter.children if adapter else ())
+    return any(map(states_of, (module, *children)))
 
 
 def _convert(site: Site, recipe: Recipe) -> None:
     state, device = site.state, site.stored_weights()[0].device
     if state is None:
-        classes.swap(site.module, adapters.converted_class)
+        for module in (site.module, *site.owners()):
+            classes.swap(module, adapters.converted_class)
         state = SiteState(recipe, device)
         setattr(site.module, attribute_for(site.parameter), state)
         scaling_state.take_up_unused_histories(site, state)

@@ -303,13 +303,6 @@ def test_a_second_parent_may_call_the_layer():
     assert "0.read" in converted_names(converted_copy(nn.Sequential(parent, parent.read)))
 
 
-def test_multihead_attention_is_reported_as_skipped():
-    model = converted_copy(nn.TransformerDecoderLayer(32, 2, 48))
-    assert converted_names(model) == ["linear1", "linear2"]
-    for name in ("self_attn.in_proj_weight", "multihead_attn.out_proj"):
-        assert "MultiheadAttention" in reasons(model)[name]
-
-
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("padded", [False, True])
 def test_the_encoder_runs_fp8_in_eval(device, padded):

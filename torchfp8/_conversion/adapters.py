@@ -8,6 +8,7 @@ from torch import nn
 from torchfp8._conversion import classes
 from torchfp8._conversion.roles import Role
 from torchfp8._conversion.source import reached_from_forward
+from torchfp8._nn.attention import PACKED, SEPARATE, MultiheadAttentionForward
 from torchfp8._nn.linear import (
     Conv1DForward,
     Converted,
@@ -25,11 +26,16 @@ class Adapter(NamedTuple):
     transposed: bool = False
     #: With BODY, their place in the model decides.
     role: Role = Role.BODY
+    #: Linear children that the FP8 forward multiplies by, though the class never calls them.
+    children: tuple[str, ...] = ()
 
 
 # By name, so that transformers need not be imported.
 ADAPTERS = {
     "torch.nn.modules.linear.Linear": Adapter(Float8Linear),
+    "torch.nn.modules.activation.MultiheadAttention": Adapter(
+        MultiheadAttentionForward, (PACKED, *SEPARATE), children=("out_proj",)
+    ),
     "transformers.pytorch_utils.Conv1D": Adapter(Conv1DForward, transposed=True),
     "transformers.models.falcon.modeling_falcon.FalconLinear": Adapter(FalconForward),
 }

@@ -32,6 +32,7 @@ _FORWARDS = MODELLING_FILES | {
     "peft.tuners.lora.layer",
     "peft.tuners.lora.dora",
     "torchfp8._conversion.classes",
+    "torchfp8._nn.attention",
     "torchfp8._nn.linear",
 }
 # Packages whose decorators and hooks only move tensors between ranks, or note them.

@@ -44,10 +44,17 @@ def is_wanted(site: Site, filter_fn: Filter | None) -> bool:
     """Whether the filter takes the site or, without one, the default does."""
     if filter_fn is None:
         return not default_exclusion(site)
-    given = [_SiteName(name) for name in site.module_names]
+    module, module_names = site.module, site.module_names
+    if (adapter := adapters.adapter_for(type(module))) and adapter.children:
+        # A filter is shown only linear layers, so such a module follows its own.
+        module_names = [f"{name}.{adapter.children[0]}".lstrip(".") for name in module_names]
+        module = module.get_submodule(adapter.children[0])
+        if not isinstance(module, nn.Linear):
+            return False
+    given = [_SiteName(name) for name in module_names]
     for name in given:
         name.role = site.role
-    return all(filter_fn(site.module, name) for name in given)
+    return all(filter_fn(module, name) for name in given)
 
 
 def skipped_by(skip: str | Iterable[str], model: nn.Module, sites: Sequence[Site]) -> set[Site]:
@@ -84,7 +91,8 @@ def skipped_by(skip: str | Iterable[str], model: nn.Module, sites: Sequence[Site
 def obstacle(site: Site) -> str | None:
     """Why the site cannot run in FP8, whatever the filter says."""
     parents = [(classes.original_class(parent), child) for parent, child in site.parents]
-    if parents and all(bypasses_child(*each) for each in parents):
+    has_fp8_owner = any(not _forward_obstacle(owner) for owner in site.owners())
+    if parents and not has_fp8_owner and all(bypasses_child(*each) for each in parents):
         return f"{parents[0][0].__name__} reads its weight without calling it"
     return _weight_obstacle(site) or _forward_obstacle(site.module)
 

@@ -43,8 +43,17 @@ class Site:
             weight = getattr(module, self.parameter, None)
             if isinstance(weight, Tensor) and not nn.parameter.is_lazy(weight):
                 return tuple(weight.shape[::-1] if self.transposed else weight.shape)
+        if self.parameter != "weight":
+            return tuple(max(self.stored_weights(), key=Tensor.numel).shape)
         sides = ("nf", "nx") if self.transposed else ("out_features", "in_features")
         return tuple(getattr(module, side) for side in sides)
+
+    def owners(self) -> list[nn.Module]:
+        """The parents whose FP8 forward multiplies by this weight, as attention's does."""
+        adapted = ((parent, child, adapter_for(type(parent))) for parent, child in self.parents)
+        return [
+            parent for parent, child, adapter in adapted if adapter and child in adapter.children
+        ]
 
     def stored_weights(self) -> list[Tensor]:
         """The tensors that make up the weight. Computing it could advance a parametrization."""
@@ -83,7 +92,11 @@ def sites_of(module: nn.Module) -> list[Site]:
     adapter = adapter_for(type(module))
     if adapter is None:
         return []
-    return [Site(module, name, adapter.transposed, adapter.role) for name in adapter.parameters]
+    # A module with several kinds of weight registers those that it lacks as None.
+    names = [
+        x for x in adapter.parameters if x == "weight" or module._parameters.get(x, x) is not None
+    ]
+    return [Site(module, name, adapter.transposed, adapter.role) for name in names]
 
 
 def converted_sites(model: nn.Module) -> list[tuple[Site, SiteState]]:

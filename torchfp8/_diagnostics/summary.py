@@ -149,9 +149,7 @@ def _is_matrix(module: nn.Module, name: str, parameter: Tensor) -> bool:
 
 
 def _parameter_record(module: nn.Module, name: str, parameter: Tensor) -> LayerRecord:
-    if isinstance(module, nn.MultiheadAttention):
-        reason = "MultiheadAttention computes its projections itself"
-    elif parameter.dim() == 3:
+    if parameter.dim() == 3:
         reason = "3-D weights, such as those of experts, are not covered"
     else:
         reason = "it is a bare parameter, not a linear layer"
