@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import kernels, layers, portable, report, traffic
+from benchmarks import kernels, layers, portable, pretrained, report, traffic
 from benchmarks.measure import Measurement, guarded
 from benchmarks.rivals import PACKAGES
-from benchmarks.settings import RECIPES, SIZES, Settings
+from benchmarks.settings import MODELS, RECIPES, SIZES, Settings
 
 SECTIONS = {
     "quantize": kernels.quantize,
@@ -24,9 +24,11 @@ SECTIONS = {
     "host": layers.host,
     "traffic": traffic.traffic,
     "any-machine": portable.any_machine,
+    "pretrained": pretrained.pretrained,
 }
+USUAL_SECTIONS = [name for name in SECTIONS if name != "pretrained"]  # That one downloads models.
 QUICK_SECTIONS = ("quantize", "linears")
-SECTIONS_WITHOUT_CEILINGS = {"quantize", "traffic"}
+SECTIONS_WITHOUT_CEILINGS = {"quantize", "traffic", "pretrained"}
 PEERS = (*PACKAGES, kernels.TORCH_GEMM)
 COMPILED_VERSIONS = 64  # All the rivals of one case can pass through one function of torch's.
 
@@ -34,7 +36,8 @@ COMPILED_VERSIONS = 64  # All the rivals of one case can pass through one functi
 def parse(argv: list[str] | None) -> tuple[Settings, list[str], Path]:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--section", nargs="+", choices=SECTIONS, help="default: all")
+    add("--section", nargs="+", choices=SECTIONS, help="default: all but pretrained")
+    add("--model", nargs="+", default=MODELS, help="Hub names or folders, for --section pretrained")
     add("--recipe", nargs="+", choices=RECIPES, default=RECIPES, help="default: all")
     add("--quick", action="store_true", help="the quantize kernels and one Linear; no plot")
     add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
@@ -57,8 +60,9 @@ def parse(argv: list[str] | None) -> tuple[Settings, list[str], Path]:
         parser.error(f"cannot write to {arguments.out}: {error.strerror}")
     size = arguments.size or ("full" if arguments.device == "cuda" else "small")
     recipes = tuple(dict.fromkeys(arguments.recipe))
-    settings = Settings(torch.device(arguments.device), size, recipes, arguments.quick)
-    sections = QUICK_SECTIONS if arguments.quick else arguments.section or SECTIONS
+    models = tuple(arguments.model)
+    settings = Settings(torch.device(arguments.device), size, recipes, arguments.quick, models)
+    sections = QUICK_SECTIONS if arguments.quick else arguments.section or USUAL_SECTIONS
     return settings, list(dict.fromkeys(sections)), arguments.out
 
 
@@ -88,12 +92,14 @@ def main(argv: list[str] | None = None) -> int:
         publish(*report.measurement_tables(rows))
         (out / "results.json").write_text(report.as_json(measurements, settings, ceilings))
     publish(*report.conclusions(measurements, settings))
+    # The plot adds up a table's cases, which suits only costs.
+    costs = [row for row in measurements if row.table not in (pretrained.KL, pretrained.COSINE)]
     if not settings.quick and find_spec("matplotlib") is None:
         print("Install matplotlib to have the results drawn.", file=sys.stderr)
-    elif measurements and not settings.quick:
+    elif costs and not settings.quick:
         from benchmarks.plot import plot  # Here, so that a quick run needs no matplotlib.
 
-        plot(measurements, settings, out / "results.png")
+        plot(costs, settings, out / "results.png")
     print(f"Wrote the results in {out}", file=sys.stderr)
     return int(any(row.error and not row.rival.startswith(PEERS) for row in measurements))
 

@@ -9,6 +9,7 @@ from examples.llama import Config
 
 RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp", "delayed", "blockwise", "mxfp8")
 LLAMA_3_8B = Config(dim=4096, hidden_dim=14336, n_heads=32, n_kv_heads=8)
+MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M")
 QUICK_SECONDS = 90  # After this long, a quick run starts no further compilation.
 
 
@@ -64,6 +65,7 @@ class Settings:
     size: str
     recipes: tuple[str, ...] = RECIPES
     quick: bool = False
+    models: tuple[str, ...] = MODELS
     began: float = field(default_factory=time.monotonic)
 
     @property
