@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import torchfp8
-from torchfp8._diagnostics.monitor import OperandRecord, Report
+from torchfp8._diagnostics.report import Report
 from torchfp8._diagnostics.summary import LayerRecord, Summary
+from torchfp8._diagnostics.tally import OperandRecord
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ["", ".compat.torchao", ".distributed", ".hf", ".lightning", ".testing"]

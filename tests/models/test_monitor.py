@@ -123,7 +123,7 @@ def test_the_flat_dict(device):
     with torchfp8.monitor(model) as report, torch.autocast(device, torch.bfloat16):
         model(torch.full((4, 32), 3.0, device=device)).sum().backward()
     flat = report.as_dict()
-    assert len(flat) == 2 * 3 * 4
+    assert len(flat) == 2 * (3 * 4 + 1)
     assert {type(value) for value in flat.values()} == {float}
     assert flat["fp8/0/input/amax"] == report.as_dict(prefix="")["0/input/amax"] == 3
 

@@ -42,15 +42,28 @@ def cast_totals(matrix: Tensor, scaling: Scaling, amax: Tensor | None) -> Tensor
     """The fields of `Totals`, on the matrix's device. A given `amax` replaces the measured one."""
     rows, columns = matrix.shape
     data, scale, *_ = ops.quantize(matrix, scaling.text, None, amax)
-    rounded = ops._dequantize(data, scale, scaling.text, torch.float32)[:rows, :columns]
+    values = ops._dequantize(data, scale, scaling.text, torch.float32)[:rows, :columns]
     at_limit = data[:rows, :columns].float().abs() == torch.finfo(scaling.dtype).max
     exact = matrix.float()
     nonzero = exact != 0
     counts = [
         nonzero.new_full((), rows * columns, dtype=torch.int64),
         nonzero.sum(),
-        (nonzero & (rounded == 0)).sum(),
-        (at_limit & (exact.abs() > rounded.abs() * ROUNDING_SLACK)).sum(),
+        (nonzero & (values == 0)).sum(),
+        (at_limit & (exact.abs() > values.abs() * ROUNDING_SLACK)).sum(),
     ]
-    norms = [torch.linalg.vector_norm(x, dtype=torch.float64) for x in (exact, exact - rounded)]
+    norms = [torch.linalg.vector_norm(x, dtype=torch.float64) for x in (exact, exact - values)]
     return torch.cat([torch.stack(counts).double(), torch.stack(norms).square()])
+
+
+def rounded(matrix: Tensor, scaling: Scaling, amax: Tensor | None) -> Tensor:
+    """The values that the cast leaves, in fp32."""
+    data, scale, *_ = ops.quantize(matrix, scaling.text, None, amax)
+    rows, columns = matrix.shape
+    return ops._dequantize(data, scale, scaling.text, torch.float32)[:rows, :columns]
+
+
+def scale_spread(matrix: Tensor, scaling: Scaling) -> Tensor:
+    """The largest amax of a tile over the smallest that is not zero. 1 for a matrix of zeros."""
+    amaxes = ops.amax(matrix, scaling.tile).double()
+    return (amaxes.max() / amaxes.where(amaxes > 0, math.inf).min()).clamp(min=1)

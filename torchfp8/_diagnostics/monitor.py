@@ -1,7 +1,5 @@
-"""Watches what FP8 does to each layer's operands."""
+"""Watches what FP8 does to each layer's operands, and through them to the loss."""
 
-import itertools
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,124 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from torchfp8._conversion.sites import converted_sites
-from torchfp8._diagnostics.cast_error import Totals, cast_totals
-from torchfp8._diagnostics.table import display_name, format_table
+from torchfp8._diagnostics.cast_error import rounded
+from torchfp8._diagnostics.report import Report
+from torchfp8._diagnostics.tally import Cast, Tally
 from torchfp8._native import ops
-from torchfp8._recipe import Recipe
-from torchfp8._scaling import Scaling
+from torchfp8._recipe import Gemm, Recipe
 from torchfp8._state.history import OPERANDS
 from torchfp8._state.site_state import Observer
 from torchfp8._tensor.float8_tensor import matrix_shape
 from torchfp8._tensor.operand import CastSpec, casts_for
 
-METRICS = ("amax", "flushed", "saturated", "snr_db")
-# A scaling, and whether it applies to the operand's transpose.
-Cast = tuple[Scaling, bool]
-
-
-@dataclass(frozen=True)
-class OperandRecord:
-    """One operand of one layer, over all its calls. Of its two casts, the worse is reported.
-
-    Attributes:
-        operand: "input", "weight" or "grad_output".
-        amax: The largest magnitude. Inf or NaN if the operand held one.
-        flushed: The share of the nonzero elements that became zero.
-        saturated: The share of the elements that were clipped to the format's largest value.
-        snr_db: Signal-to-noise ratio in decibels. It is -inf if the operand was not finite.
-    """
-
-    name: str
-    operand: str
-    amax: float
-    flushed: float
-    saturated: float
-    snr_db: float
-
-
-class _Tally:
-    """One operand's running figures. They stay on its device until they are read."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.amax = torch.zeros((), device=device)
-        self.first_non_finite = torch.full((), math.inf, dtype=torch.float64, device=device)
-        self.totals: dict[Cast, Tensor] = {}
-
-    def add(self, matrix: Tensor, casts: list[Cast], amax: Tensor | None, moment: int) -> None:
-        self.amax = torch.maximum(self.amax, matrix.abs().max().float())
-        self.first_non_finite = torch.where(
-            self.amax.isfinite(), self.first_non_finite, self.first_non_finite.clamp(max=moment)
-        )
-        for cast in casts:
-            scaling, transposed = cast
-            totals = cast_totals(matrix.t() if transposed else matrix, scaling, amax)
-            self.totals[cast] = totals + self.totals.get(cast, 0)
-
-    def record(self, name: str, operand: str) -> OperandRecord:
-        casts = [Totals(*totals.tolist()) for totals in self.totals.values()]
-        return OperandRecord(
-            name,
-            operand,
-            amax=self.amax.item(),
-            flushed=max(cast.flushed_share for cast in casts),
-            saturated=max(cast.saturated_share for cast in casts),
-            snr_db=min(cast.snr_db for cast in casts),
-        )
-
-
-class Report:
-    """What `monitor` has seen. It prints as a table and iterates as records, worst first.
-
-    Operands that held Inf or NaN lead, in the order in which that happened, so the first is the
-    source. The others follow by rising signal-to-noise ratio.
-    """
-
-    def __init__(self, names: list[str]) -> None:
-        self._uncalled = dict.fromkeys(names)
-        self._tallies: dict[tuple[str, str], _Tally] = {}
-        self._clock = itertools.count()
-
-    @property
-    def uncalled(self) -> list[str]:
-        """The converted layers that have not run in FP8."""
-        return list(self._uncalled)
-
-    def as_dict(self, prefix: str = "fp8") -> dict[str, float]:
-        """Flat keys for a logger, such as "fp8/layers.0.up/input/snr_db"."""
-        return {
-            "/".join(filter(None, (prefix, each.name, each.operand, metric))): getattr(each, metric)
-            for each in self
-            for metric in METRICS
-        }
-
-    def __len__(self) -> int:
-        return len(self._tallies)
-
-    def __iter__(self) -> Iterator[OperandRecord]:
-        timed = [(t.first_non_finite.item(), t.record(*key)) for key, t in self._tallies.items()]
-        timed.sort(key=lambda pair: (pair[0], pair[1].snr_db))
-        return (record for _, record in timed)
-
-    def __repr__(self) -> str:
-        header = ("layer", "operand", "amax", "flushed", "saturated", "SNR (dB)")
-        table = format_table(header, map(_row, self))
-        if not self._uncalled:
-            return table
-        return f"{table}\nNever called in FP8: {', '.join(map(display_name, self._uncalled))}"
-
-    def _measure(
-        self, name: str, operand: str, tensor: Tensor, casts: list[Cast], step: Tensor | None
-    ) -> None:
-        if not casts or tensor.is_meta:
-            return
-        local = _local_values(tensor.detach())
-        if local.numel() == 0:
-            return
-        matrix = local.reshape(matrix_shape(local.shape))
-        amax = None if step is None else ops._amax_candidates(matrix, step, OPERANDS.index(operand))
-        if (name, operand) not in self._tallies:
-            self._tallies[name, operand] = _Tally(matrix.device)
-        self._tallies[name, operand].add(matrix, casts, amax, next(self._clock))
+# An output's error is kept until backward, also under checkpointing. So it is sampled.
+MOST_SAMPLED_TOKENS = 1024
 
 
 @dataclass
@@ -142,16 +34,39 @@ class _Watcher:
     ) -> None:
         if self.outer is not None:
             self.outer(recipe, step, input, weight, output)
-        report, name = self.report, self.name
-        report._uncalled.pop(name, None)
+        self.report._uncalled.pop(self.name, None)
         trains = output.requires_grad
         casts = _casts(recipe, trains and input.requires_grad, trains and weight.requires_grad)
-        report._measure(name, "input", input, casts["input"], step)
-        report._measure(name, "weight", weight, casts["weight"], step)
-        if trains:
-            output.register_hook(
-                lambda grad: report._measure(name, "grad_output", grad, casts["grad_output"], step)
-            )
+        x, w = _local_matrix(input), _local_matrix(weight)
+        self._measure("input", x, casts["input"], step)
+        self._measure("weight", w, casts["weight"], step)
+        if not trains:
+            return
+        tokens, error = 0 if x is None else len(x), None
+        if recipe.output is not None and x is not None and w is not None and weight.dim() == 2:
+            error = _output_error(recipe.output, step, x, w)
+
+        def on_gradient(grad_output: Tensor) -> None:
+            grad = _local_matrix(grad_output)
+            self._measure("grad_output", grad, casts["grad_output"], step)
+            # Under sequence parallelism a rank has the gradient of other tokens than its input's.
+            if error is not None and grad is not None and grad.shape == (tokens, error.shape[1]):
+                by_token = (_sample(grad).float() * error).sum(1).double()
+                self.report._tallies[self.name, "input"].add_effect(
+                    by_token.square().mean() * tokens
+                )
+
+        output.register_hook(on_gradient)
+
+    def _measure(
+        self, operand: str, matrix: Tensor | None, casts: list[Cast], step: Tensor | None
+    ) -> None:
+        if matrix is None or not casts:
+            return
+        tallies, key = self.report._tallies, (self.name, operand)
+        if key not in tallies:
+            tallies[key] = Tally(matrix.device)
+        tallies[key].add(matrix, casts, _amax(matrix, operand, step), next(self.report._clock))
 
 
 @contextmanager
@@ -159,6 +74,11 @@ def monitor(model: nn.Module) -> Iterator[Report]:
     """Measures every FP8 cast of the passes that `model` runs inside the block.
 
     Results and delayed scaling's state are unaffected. Compiled code runs eagerly meanwhile.
+
+    Example:
+        with torchfp8.monitor(model) as report:
+            model(batch).loss.backward()
+        print(report)
     """
     watched = [(site.name, state) for site, state in converted_sites(model)]
     if not watched:
@@ -188,19 +108,34 @@ def _casts(recipe: Recipe, has_grad_input: bool, has_grad_weight: bool) -> dict[
     return casts
 
 
-def _local_values(tensor: Any) -> Tensor:
-    """This rank's part of the operand, as an ordinary tensor."""
-    if hasattr(tensor, "to_local"):
-        tensor = tensor.to_local()
-    return tensor if type(tensor) is Tensor else tensor.contiguous() * 1
+def _output_error(gemm: Gemm, step: Tensor | None, input: Tensor, weight: Tensor) -> Tensor:
+    """[sampled tokens, N]: what the casts add to the output."""
+    x = rounded(input, gemm.a, _amax(input, "input", step))
+    w = rounded(weight, gemm.b, _amax(weight, "weight", step))
+    # As a sum of small terms, it keeps its precision where matmuls may use TF32.
+    with torch.autocast(input.device.type, enabled=False):
+        error = (_sample(x) - _sample(input)) @ w.T + _sample(input).float() @ (w - weight).T
+    return error.bfloat16()
 
 
-def _row(record: OperandRecord) -> tuple[str, ...]:
-    return (
-        display_name(record.name),
-        record.operand,
-        f"{record.amax:.3g}",
-        f"{record.flushed:.2%}",
-        f"{record.saturated:.2%}",
-        f"{record.snr_db:.1f}",
-    )
+def _sample(matrix: Tensor) -> Tensor:
+    """Evenly spaced rows. An odd stride does not keep meeting the same place in each sequence."""
+    return matrix[:: -(-len(matrix) // MOST_SAMPLED_TOKENS) | 1]
+
+
+def _amax(matrix: Tensor, operand: str, step: Tensor | None) -> Tensor | None:
+    """What delayed scaling takes in place of the measured amax."""
+    return None if step is None else ops._amax_candidates(matrix, step, OPERANDS.index(operand))
+
+
+def _local_matrix(operand: Tensor) -> Tensor | None:
+    """This rank's part of the operand, as an ordinary matrix. None if it has no values."""
+    if operand.is_meta:
+        return None
+    local: Any = operand.detach()
+    if hasattr(local, "to_local"):
+        local = local.to_local()
+    if local.numel() == 0:
+        return None
+    plain = local if type(local) is Tensor else local.contiguous() * 1
+    return plain.reshape(matrix_shape(plain.shape))

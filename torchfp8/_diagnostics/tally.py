@@ -1,0 +1,88 @@
+"""The running figures of one operand of one layer, and the record that they become."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchfp8._diagnostics.cast_error import Totals, cast_totals, scale_spread
+from torchfp8._scaling import Scaling
+
+# A scaling, and whether it applies to the operand's transpose.
+Cast = tuple[Scaling, bool]
+
+
+@dataclass(frozen=True)
+class OperandRecord:
+    """One operand of one layer, over all its calls. Of its two casts, the worse is reported.
+
+    Attributes:
+        operand: "input", "weight" or "grad_output".
+        amax: The largest magnitude. Inf or NaN if the operand held one.
+        flushed: The share of the nonzero elements that became zero.
+        saturated: The share of the elements that were clipped to the format's largest value.
+        snr_db: Signal-to-noise ratio in decibels. It is -inf if the operand was not finite.
+        effect: How far the layer's FP8 output moves the loss, to first order. It is the same for
+            all of a layer's operands, and None without a backward pass.
+        scale_spread: The largest tile's amax over the smallest nonzero one's. None if one scale
+            serves the whole tensor.
+    """
+
+    name: str
+    operand: str
+    amax: float
+    flushed: float
+    saturated: float
+    snr_db: float
+    effect: float | None = None
+    scale_spread: float | None = None
+
+
+class Tally:
+    """The figures stay on the operand's device until they are read."""
+
+    spread: Tensor | None = None
+    #: Of a layer's input only: the sum over tokens of the squared effect on the loss.
+    squared_effect: Tensor | None = None
+    is_delayed = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.amax = torch.zeros((), device=device)
+        self.first_non_finite = torch.full((), math.inf, dtype=torch.float64, device=device)
+        self.totals: dict[Cast, Tensor] = {}
+
+    def add(self, matrix: Tensor, casts: list[Cast], amax: Tensor | None, moment: int) -> None:
+        self.amax = torch.maximum(self.amax, matrix.abs().max().float())
+        self.first_non_finite = torch.where(
+            self.amax.isfinite(), self.first_non_finite, self.first_non_finite.clamp(max=moment)
+        )
+        self.is_delayed |= amax is not None
+        for cast in casts:
+            scaling, transposed = cast
+            oriented = matrix.t() if transposed else matrix
+            self.totals[cast] = cast_totals(oriented, scaling, amax) + self.totals.get(cast, 0)
+            if scaling.tile != (0, 0):
+                spread = scale_spread(oriented, scaling)
+                self.spread = spread if self.spread is None else self.spread.maximum(spread)
+
+    def add_effect(self, squared: Tensor) -> None:
+        earlier = self.squared_effect
+        self.squared_effect = squared if earlier is None else earlier + squared
+
+    @property
+    def effect(self) -> float | None:
+        return None if self.squared_effect is None else self.squared_effect.sqrt().item()
+
+    def record(self, name: str, operand: str, effect: float | None) -> OperandRecord:
+        casts = [Totals(*totals.tolist()) for totals in self.totals.values()]
+        return OperandRecord(
+            name,
+            operand,
+            amax=self.amax.item(),
+            flushed=max(cast.flushed_share for cast in casts),
+            saturated=max(cast.saturated_share for cast in casts),
+            snr_db=min(cast.snr_db for cast in casts),
+            effect=effect,
+            scale_spread=None if self.spread is None else self.spread.item(),
+        )
