@@ -89,6 +89,24 @@ def test_training_gives_the_models_own_loss_and_no_logits(device, kind):
     assert as_tuple[0] == output.loss
 
 
+def test_a_multimodal_model_gives_its_own_loss():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=SIZES | {"head_dim": 16},
+        vision_config=vision | {"num_hidden_layers": 1, "image_size": 4, "patch_size": 2},
+        mm_tokens_per_image=1,
+        image_token_index=1,
+    )
+    reference, inputs = transformers.Gemma3ForConditionalGeneration(config).train(), batch()
+    model = fuse_only(copy.deepcopy(reference))
+    inputs["input_ids"][:, 0] = 1
+    inputs["token_type_ids"] = (inputs["input_ids"] == 1).long()
+    inputs["pixel_values"] = torch.randn(2, 3, 4, 4)
+    output = model(**inputs)
+    assert output.logits is None
+    torch.testing.assert_close(output.loss, reference(**inputs).loss)
+
+
 def test_each_argument_of_the_loss_is_honoured():
     reference, inputs = build(), batch()
     model, labels = fuse_only(copy.deepcopy(reference)), inputs["input_ids"]
