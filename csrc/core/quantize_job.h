@@ -74,6 +74,35 @@ inline QuantizeJob oriented_for_memory(const QuantizeJob& job) {
           .block_amax = job.block_amax};
 }
 
+// Where the casts of a `height` by `width` matrix go, whatever its elements come from: memory, or a
+// producer's arithmetic. The last four are as in QuantizeJob.
+struct CastTarget {
+  int64_t height;
+  int64_t width;
+  const Orientation& rows;
+  const Orientation& columns;
+  float* block_amax;
+  float* column_sums;
+};
+
+TORCHFP8_INLINE CastTarget target_of(const QuantizeJob& job) {
+  return {job.x.rows, job.x.columns, job.rows, job.columns, job.block_amax, job.column_sums};
+}
+
+// A block's position in a matrix. The one that it is read from and the one that it is cast into
+// each have their own.
+struct BlockPlace {
+  unsigned down;
+  unsigned across;
+  unsigned index;  // In row-major order.
+
+  static TORCHFP8_INLINE BlockPlace at(unsigned index, unsigned blocks_across) {
+    return {index / blocks_across, index % blocks_across, index};
+  }
+  TORCHFP8_INLINE int64_t first_row() const { return int64_t{down} * kBlock; }
+  TORCHFP8_INLINE int64_t first_column() const { return int64_t{across} * kBlock; }
+};
+
 // The width of the runs within a block that share a scale.
 TORCHFP8_INLINE int run_length(Tile tile) { return tile.spans_axis() ? kBlock : tile.columns; }
 
