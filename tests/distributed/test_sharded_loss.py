@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from parallel_support import mesh_of, whole
+from parallel_support import convert, mesh_of, whole
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -77,7 +77,7 @@ def test_the_head_may_be_in_any_fsdp_unit(device, unit, convert_first):
 
 
 def test_a_fused_head_is_left_out_of_the_fp8_gather(device):
-    options = {"recipe": "delayed", "fuse_loss": True}
+    options = {"recipe": "delayed", "fuse_loss": True, "filter_fn": lambda *_: True}
     model = torchfp8.convert_to_float8(llama(device), fsdp_all_gather=True, **options)
     fully_shard(model, mesh=mesh_of(device))
     assert model.model.layers[0].mlp.up_proj._float8.parallel.gathers_fp8()
@@ -102,7 +102,7 @@ class OwnLoss(nn.Module):
 def test_a_weight_gathered_as_fp8_gives_the_unsharded_result(device):
     torch.manual_seed(0)
     reference = OwnLoss().to(device)
-    model = torchfp8.convert_to_float8(copy.deepcopy(reference), fsdp_all_gather=True)
+    model = convert(copy.deepcopy(reference))
     fully_shard(model, mesh=mesh_of(device))
     assert model.head._float8.parallel.gathers_fp8()
     for seed in (0, 10):

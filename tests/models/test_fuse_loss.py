@@ -149,7 +149,7 @@ def test_the_head_is_fp8_only_if_it_was_converted(device, recipe):
 def test_the_model_keeps_its_name_and_signature_and_can_be_copied_and_restored(tmp_path):
     model, inputs = build(), batch()
     original, head = type(model), type(model.lm_head)
-    torchfp8.convert_to_float8(model, fuse=True, fuse_loss=True)
+    torchfp8.convert_to_float8(model, filter_fn=lambda *_: True, fuse=True, fuse_loss=True)
     assert str(type(model)) == str(original)
     assert inspect.signature(type(model).forward) == inspect.signature(original.forward)
     model.save_pretrained(tmp_path)
@@ -168,7 +168,8 @@ def test_the_model_keeps_its_name_and_signature_and_can_be_copied_and_restored(t
 
 @pytest.mark.parametrize("kind", ["gemma2", "llama"])
 def test_a_compiled_model_is_one_graph_with_the_fused_loss(kind):
-    model, inputs = torchfp8.convert_to_float8(build(kind), fuse_loss=True), batch()
+    model, inputs = build(kind), batch()
+    torchfp8.convert_to_float8(model, filter_fn=lambda *_: True, fuse_loss=True)
     torch.compiler.reset()
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     assert compiled(**inputs, use_cache=False).logits is None
