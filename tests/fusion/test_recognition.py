@@ -112,6 +112,37 @@ class CallsTwice(Mlp):
         return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
+class Prunes(Mlp):
+    def forward(self, x):
+        self.up.weight.data = self.up.weight.data * 0.5
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class SetsAChildsAttribute(Mlp):
+    def forward(self, x):
+        self.up.last = x
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class ComparesIdentity(Mlp):
+    def forward(self, x):
+        hidden = F.silu(self.gate(x)) * self.up(x)
+        return self.down(hidden * 0.5 if x.dtype is torch.bfloat16 else hidden)
+
+
+class AsksForAChildsBias(Mlp):
+    def forward(self, x):
+        hidden = F.silu(self.gate(x)) * self.up(x)
+        return self.down(hidden * 0.5 if self.gate.bias is None else hidden)
+
+
+class CutsTheGradient(WrittenOutNorm):
+    def forward(self, x):
+        wide = x.float()
+        normalized = wide * torch.rsqrt(wide.data.pow(2).mean(-1, keepdim=True) + self.epsilon)
+        return normalized.type_as(x) * self.weight
+
+
 class WritesItsInput(WrittenOutNorm):
     def forward(self, x):
         wide = x.float()
@@ -140,7 +171,20 @@ class StaysNarrow(WrittenOutNorm):
 
 @pytest.mark.parametrize(
     "kind",
-    [Logs, Counts, CallsTwice, WritesItsInput, OverDimensionOne, AsksForTheMode, StaysNarrow],
+    [
+        Logs,
+        Counts,
+        CallsTwice,
+        Prunes,
+        SetsAChildsAttribute,
+        ComparesIdentity,
+        AsksForAChildsBias,
+        CutsTheGradient,
+        WritesItsInput,
+        OverDimensionOne,
+        AsksForTheMode,
+        StaysNarrow,
+    ],
 )
 def test_a_side_effect_or_other_arithmetic_is_neither_fused_nor_run(kind):
     model, random_state = nn.Sequential(kind(32), nn.Linear(32, 32)), torch.get_rng_state()

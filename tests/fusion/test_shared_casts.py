@@ -414,3 +414,27 @@ def test_selective_checkpointing_gives_the_same_gradients(device, where, reuses)
     with torchfp8.reuse_weights(model) if reuses else contextlib.nullcontext():
         for _ in range(2):
             assert_identical(results(model, x, call), expected)
+
+
+def test_blocks_of_one_class_keep_one_class():
+    model = converted(nn.Sequential(Qkv(), Qkv()), filter_fn=lambda _, name: name[0] == "0")
+    assert type(model[0]) is type(model[1]) is not Qkv
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscripts_tracer_and_its_modules():
+    model, x = Qkv(), torch.randn(SHAPE)
+    model.scripted = torch.jit.script(nn.SiLU())
+    with pytest.warns(UserWarning, match="nothing was fused"):
+        model = converted(model, fuse=True)
+    assert_identical(torch.jit.trace(model, x, check_trace=False)(2 * x), model(2 * x))
+
+
+def test_a_hook_may_go_between_a_selective_checkpoint_and_its_backward():
+    model, x = converted(Qkv()), torch.randn(SHAPE)
+
+    def hooked_in_forward(x):
+        with model.k.register_forward_hook(lambda *_: None):
+            return saving_casts(model, x)
+
+    assert_identical(results(model, x, hooked_in_forward), results(model, x))

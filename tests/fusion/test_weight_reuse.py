@@ -148,3 +148,14 @@ def test_a_graph_that_outlives_its_backward_holds_no_cast(device):
     assert not casts[0].expired()
     loss.backward()
     assert casts[0].expired()
+
+
+def test_a_weight_that_outgrew_its_history_is_not_kept_clipped(device):
+    reusing, plain = layer_pair(device, "delayed")
+    x = torch.randn(20, 32, device=device)
+    for layer in (reusing, plain):
+        results(layer, x)
+        load_doubled(layer)
+    with torchfp8.reuse_weights(reusing):
+        actual = [results(reusing, x)[0] for _ in range(2)]
+    assert_identical(actual[1], [results(plain, x)[0] for _ in range(2)][1])

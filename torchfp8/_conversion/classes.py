@@ -112,6 +112,8 @@ def _is_torch_wrapper(cls: type) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _original_of(cls: type) -> type:
+    if issubclass(cls, torch.jit.ScriptModule):  # Its class has no forward that can be read.
+        return nn.Module
     inner = cls.__bases__[-1] if _is_torch_wrapper(cls) else unswapped(cls)
     return cls if inner is cls else _original_of(inner)
 

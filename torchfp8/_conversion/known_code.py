@@ -18,6 +18,8 @@ FAMILIES = (
     *("cohere", "cohere2", "deepseek_v3", "glm4", "glm4_moe", "starcoder2", "stablelm"),
     *("opt", "falcon", "gpt2", "gptj", "gpt_neo", "gpt_neox", "t5", "bart", "whisper"),
     *("bert", "roberta", "xlm_roberta", "distilbert", "vit", "dinov2", "clip", "siglip"),
+    *("exaone4", "helium", "nemotron", "granitemoe", "glm", "ernie4_5", "seed_oss", "apertus"),
+    *("arcee", "phimoe", "deepseek_v2", "mllama", "mt5", "mbart", "electra", "siglip2"),
 )
 MODELLING_FILES = frozenset(f"transformers.models.{name}.modeling_{name}" for name in FAMILIES)
 # Of their classes, those with these endings share casts. The others only run in between.
@@ -26,6 +28,7 @@ SHARING_KINDS = ("Attention", "Attention2", "MLP", "FFN", "GatedActDense", "Laye
 _FORWARDS = MODELLING_FILES | {
     *(f"torch.nn.modules.{name}" for name in ("activation", "container", "dropout", "linear")),
     "torch.nn.modules.normalization",
+    "torch.nn.modules.sparse",
     "transformers.activations",
     "transformers.pytorch_utils",
     "transformers.integrations.moe",

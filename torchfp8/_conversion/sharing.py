@@ -10,7 +10,7 @@ from torch import nn
 from torchfp8._conversion import classes, known_code
 from torchfp8._nn.linear import Converted
 from torchfp8._state.shared_casts import Result, Scope, scope_of
-from torchfp8._torch_compat import hooks_around, remove_forward_hook
+from torchfp8._torch_compat import hooks_around, in_selective_checkpoint, remove_forward_hook
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
@@ -28,6 +28,10 @@ class HoldsFormula(nn.Module):
 
 def in_scope(module: nn.Module, forward: Callable[[], Result]) -> Result:
     """Runs `forward` in the caller's scope, or in a new one, or in none if code is not known."""
+    # TorchScript's tracer takes no operand. A policy replays operators by their order, which a
+    # hook that comes or goes before backward would change.
+    if torch.jit.is_tracing() or in_selective_checkpoint():
+        return forward()
     scope = scope_of(module)
     if scope is None and (members := _members(module)) is not None:
         scope = Scope(members)
@@ -36,13 +40,18 @@ def in_scope(module: nn.Module, forward: Callable[[], Result]) -> Result:
 
 def install(model: nn.Module) -> None:
     contents: dict[int, _Contents] = {}
-    for module in model.modules():
+    unswapped = [x for x in model.modules() if not isinstance(x, (HoldsFormula, Converted))]
+    swapped = set()
+    for module in unswapped:
         cls = classes.original_class(module)
-        is_known = known_code.is_vouched(cls) or known_code.shares_by_table(cls)
-        if is_known and not isinstance(module, (HoldsFormula, Converted)):
+        if known_code.is_vouched(cls) or known_code.shares_by_table(cls):
             own = _contents(module, contents)
             if _has_siblings(module, contents) or (own.has_producer and own.layers):
-                classes.swap(module, _sharing_class)
+                swapped.add(cls)
+    # All of a class or none: wrapping policies take the first block's class to find the others.
+    for module in unswapped:
+        if classes.original_class(module) in swapped:
+            classes.swap(module, _sharing_class)
 
 
 def remove(model: nn.Module) -> None:
@@ -95,6 +104,8 @@ def _add_members(module: nn.Module, members: list[nn.Module], is_vouched_for: bo
 
 
 def _runs_known_code(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
     forward, cls = type(module).forward, classes.original_class(module)
     if "forward" in vars(module) or not (
         forward is cls.forward or known_code.is_known_forward(forward)

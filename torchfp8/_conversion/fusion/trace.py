@@ -4,7 +4,9 @@ The forward runs on proxies, on a stand-in for the module and on a stand-in for 
 can change nothing, and what it may reach is a short list.
 """
 
+import dis
 import inspect
+import itertools
 import math
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +33,7 @@ TESTS = {
     *("isnan", "isinf", "isfinite", "is_contiguous", "is_floating_point"),
 }
 _OPERATIONS = ARITHMETIC | METADATA | TESTS
+_PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cuda")
 _NAMESPACES = (torch, nn, F, math)
 _ADMITTED = [
     *(vars(home)[name] for home in (torch, F) for name in _OPERATIONS & vars(home).keys()),
@@ -114,6 +117,23 @@ class _Proxy(fx.Proxy):
     # fx would record these as if they were not in place, and they could change the caller's tensor.
     __iadd__ = __imul__ = __itruediv__ = __ipow__ = None
 
+    def __getattr__(self, name: str) -> Any:
+        tracer: Any = self.tracer
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name in _OPERATIONS:
+            return lambda *args, **kw: tracer.create_proxy("call_method", name, (self, *args), kw)
+        if name not in _PROPERTIES:
+            value = _read_of_child(tracer, self.node, name)
+            if not isinstance(value, Tensor):
+                return value
+        return tracer.create_proxy("call_function", getattr, (self, name), {})
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name not in ("node", "tracer"):
+            raise _Refused
+        vars(self)[name] = value
+
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
     def __init__(self, module: nn.Module, answers: Sequence[bool]) -> None:
@@ -160,6 +180,8 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         """A copy that reads its globals and its closure through `read`."""
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         if len(self._globals) > _MOST_NODES or not all(isinstance(x, _CONSTANTS) for x in defaults):
+            raise _Refused
+        if _compares_identity(function):
             raise _Refused
         self._globals.append(namespace := _Globals(self, function.__globals__))
         held = [self.read(lambda c=c: c.cell_contents) for c in function.__closure__ or ()]  # type: ignore[misc]
@@ -210,11 +232,38 @@ def _read_attribute(tracer: _Tracer, stand_in: _StandIn, name: str) -> object:
         raise _Refused
     value = getattr(module, name)
     if isinstance(value, Tensor) or callable(value):
+        assumptions.append(lambda module: getattr(module, name, None) is not None)
         return tracer.create_proxy("get_attr", name, (), {})  # Looked up anew in each call.
     if not isinstance(value, _CONSTANTS):
         raise _Refused
     assumptions.append(same_attribute(name, value))
     return value
+
+
+def _read_of_child(tracer: _Tracer, child: fx.Node, name: str) -> object:
+    """A constant or a tensor that a submodule holds, such as `in_features` or `bias`."""
+
+    def look_up(module: nn.Module) -> object:
+        holder = getattr(module, str(child.target), None)
+        return getattr(holder, name, _Refused) if isinstance(holder, nn.Module) else _Refused
+
+    value = look_up(tracer.module) if child.op == "get_attr" else _Refused
+    if isinstance(value, Tensor):
+        tracer.trace.assumptions.append(lambda module: isinstance(look_up(module), Tensor))
+    elif isinstance(value, _CONSTANTS):
+        tracer.trace.assumptions.append(lambda module: look_up(module) is value)
+    else:
+        raise _Refused
+    return value
+
+
+def _compares_identity(function: types.FunctionType) -> bool:
+    """No proxy can intercept `is`, so it would answer False. Only `is None` is right that way."""
+    pairs = itertools.pairwise(dis.get_instructions(function))
+    return any(
+        test.opname == "IS_OP" and (operand.opname, operand.argval) != ("LOAD_CONST", None)
+        for operand, test in pairs
+    )
 
 
 def same_forward(function: object) -> Assumption:
