@@ -103,21 +103,51 @@ def test_remove_forward_hook():
     assert vars(module) == blank
 
 
-def test_running_ddp(monkeypatch):
+def test_wrap_newest_pre_hook():
+    module = nn.Identity()
+    for addend in (1, 2):
+        module.register_forward_pre_hook(lambda _, args, addend=addend: args[0] + addend)
+    compat.wrap_newest_pre_hook(module, lambda hook: lambda *args: 10 * hook(*args))
+    assert module(0) == 30
+
+
+def test_remove_state_dict_hook():
+    def hook(*_):
+        calls.append(None)
+
+    module, calls = nn.Identity(), []
+    for _ in range(3):
+        module.register_state_dict_post_hook(hook)
+    compat.remove_state_dict_hook(module, hook)
+    module.state_dict()
+    assert len(calls) == 2
+
+
+def test_after_ddp_forward(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         model, seen = nn.parallel.DistributedDataParallel(nn.Linear(1, 1)), []
-        model.module.register_forward_pre_hook(lambda *_: seen.append(compat.running_ddp()))
-        model(torch.ones(1))
+        compat.after_ddp_forward(model, seen.append)
+        output = model(torch.ones(1))
     finally:
         dist.destroy_process_group()
-    assert [*seen, compat.running_ddp()] == [model, None]
+    assert [x is output for x in seen] == [True]
 
 
 def compiled_with_graphs(function, **options):
     graphs = []
     return torch.compile(function, backend=lambda g, _: graphs.append(g) or g, **options), graphs
+
+
+def test_never_starts_a_graph():
+    @compat.never_starts_a_graph
+    def double(x):
+        return 2 * x
+
+    for function, count in ((double, 0), (lambda x: double(x), 1)):
+        compiled, graphs = compiled_with_graphs(function)
+        assert (compiled(torch.ones(1)), len(graphs)) == (2, count)
 
 
 def test_opaque_to_dynamo():

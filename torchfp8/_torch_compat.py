@@ -1,6 +1,7 @@
 """The fragile uses of private torch, each with a canary in tests/test_torch_compat.py.
 
-torch has no public form of any of them, from 2.11 to 2.16. FSDP2's are in distributed/_fsdp.
+torch has no public form of any of them, from 2.11 to 2.16. Those that are slow to import are in
+distributed/_fsdp/records.py and distributed/_tp/pipelining.py.
 """
 
 import weakref
@@ -13,11 +14,18 @@ from torch.nn.modules import module as module_registry
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    _CachedTorchDispatchMode,
+    _CachingTorchDispatchMode,
+)
 
 Function = TypeVar("Function", bound=Callable[..., object])
 Value = TypeVar("Value")
 Wrapper = TypeVar("Wrapper", bound=Tensor)
+
+#: `fully_shard` sets this on each module whose parameters it has just sharded.
+FSDP_MARK = "_is_fsdp_managed_module"
 
 _opaque: list[Callable[..., object]] = []
 
@@ -46,6 +54,30 @@ def in_selective_checkpoint() -> bool:
     """Whether a policy is recording or replaying operators, which must then come in one order."""
     kinds = (_CachingTorchDispatchMode, _CachedTorchDispatchMode)
     return any(isinstance(mode, kinds) for mode in _get_current_dispatch_mode_stack())
+
+
+def checkpoint_like(operator: Any, known: Any, arguments: Callable[..., Sequence[object]]) -> None:
+    """Where a selective checkpoint's policy would recompute `operator`, asks it about `known`.
+
+    `arguments` translates the operator's. It serves eager and compiled code alike.
+    """
+
+    def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> object:
+        policy: Any = vars(mode).get("policy_fn")  # After torch 2.11, recomputation has none.
+
+        def for_both(context: object, _: object, *args: object, **kwargs: object) -> object:
+            answer = policy(context, func, *args, **kwargs)
+            is_default = answer is False or answer == CheckpointPolicy.PREFER_RECOMPUTE
+            return policy(context, known, *arguments(*args)) if is_default else answer
+
+        mode.policy_fn = for_both
+        try:
+            return mode.__torch_dispatch__(func, types, args, kwargs)
+        finally:
+            mode.policy_fn = policy
+
+    for kind in (_CachingTorchDispatchMode, _CachedTorchDispatchMode):
+        torch.library.register_torch_dispatch(operator, kind, rule)
 
 
 def in_func_transform() -> bool:
@@ -77,9 +109,40 @@ def remove_forward_hook(module: nn.Module, hook: Callable[..., object]) -> None:
             module._forward_hooks_always_called.pop(key, None)
 
 
-def running_ddp() -> DistributedDataParallel | None:
-    """The module whose forward is running."""
-    return DistributedDataParallel._active_ddp_module
+def wrap_newest_pre_hook(module: nn.Module, wrap: Callable[[Any], Callable[..., object]]) -> None:
+    hooks = module._forward_pre_hooks
+    key = next(reversed(hooks))
+    hooks[key] = wrap(hooks[key])
+
+
+def remove_state_dict_hook(module: nn.Module, hook: Callable[..., object]) -> None:
+    """Removes one registration of it."""
+    hooks = module._state_dict_hooks
+    del hooks[next(key for key, each in hooks.items() if each is hook)]
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    return getattr(module, FSDP_MARK, False)
+
+
+def after_ddp_forward(wrapper: DistributedDataParallel, hook: Callable[[object], None]) -> None:
+    """Calls `hook` with each output. A forward hook would miss the composable `replicate`."""
+    vars(wrapper)["_post_forward"] = _AfterDdpForward(wrapper, hook)
+
+
+class _AfterDdpForward:
+    def __init__(self, wrapper: DistributedDataParallel, hook: Callable[[object], None]) -> None:
+        self.wrapper, self.hook = weakref.ref(wrapper), hook
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _AfterDdpForward, (self.wrapper(), self.hook)
+
+    def __call__(self, output: object) -> object:
+        wrapper: Any = self.wrapper()
+        output = type(wrapper)._post_forward(wrapper, output)
+        if not wrapper._use_python_reducer:  # That one is compiled whole, and cannot call out.
+            self.hook(output)
+        return output
 
 
 def tensor_without_memory(
@@ -112,6 +175,12 @@ def written_by(func: Any, args: Sequence[object], kwargs: dict[str, Any]) -> lis
 def never_compiled(function: Function) -> Function:
     """`torch.compiler.disable`, without its slow import of Dynamo."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def never_starts_a_graph(function: Function) -> Function:
+    """Dynamo traces it as part of a caller, and otherwise lets it run."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+    return function
 
 
 def change_while_tracing(change: Callable[[Value], None], value: Value) -> None:

@@ -110,6 +110,13 @@ def notes(model):
     return [record.gather for record in torchfp8.summary(model)]
 
 
+def histories(model):
+    """Each rank's, as [ranks, layers, steps, operands]."""
+    own = torch.stack([x for x in torchfp8.scaling_state_dict(model).values() if x.dim()])
+    dist.all_gather_object(everyone := [None] * dist.get_world_size(), own)
+    return torch.stack(everyone)
+
+
 def whole(x):
     return x.full_tensor() if isinstance(x, DTensor) else x
 

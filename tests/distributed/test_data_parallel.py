@@ -12,6 +12,7 @@ from parallel_support import (
     batches,
     check_training,
     convert,
+    histories,
     loss_of,
     mesh_of,
     parallelize_mlp,
@@ -33,13 +34,6 @@ WIDTHS = (32, 32, 32, 32)
 def delayed_stack(device, **settings):
     recipe = torchfp8.Recipe.delayed(amax_history_len=4, **settings)
     return convert(stack(device, WIDTHS), recipe, fsdp_all_gather=False)
-
-
-def histories(model):
-    """Each rank's, as [ranks, layers, steps, operands]."""
-    own = torch.stack([x for x in torchfp8.scaling_state_dict(model).values() if x.dim()])
-    dist.all_gather_object(everyone := [None] * dist.get_world_size(), own)
-    return torch.stack(everyone)
 
 
 def amax_reductions(recorder):

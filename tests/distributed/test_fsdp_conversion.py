@@ -2,6 +2,8 @@
 
 import copy
 import io
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -26,9 +28,12 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import torchfp8
 from benchmarks.recorder import Recorder
+from torchfp8._conversion import adapters
+from torchfp8._nn.linear import Converted
 
 WIDTHS = (32, 65, 32)
 
@@ -194,6 +199,67 @@ def test_converting_part_of_a_sharded_module_raises_and_changes_nothing(device):
     with pytest.raises(ValueError, match=r"already sharded.*Pass that module"):
         torchfp8.convert_from_float8(model[0])
     assert set(notes(model)) == {"gathered as FP8"}
+
+
+@pytest.mark.ranks(2)
+def test_an_fp8_gather_is_quiet_and_one_that_is_not_happening_warns(device):
+    def run(wrap):
+        loss_of(
+            wrap(model := convert(stack(device, (32, 32)))), torch.ones(4, 32).to(device)
+        ).backward()
+        return notes(model)
+
+    def divided(model):
+        return parallelize_module(model, mesh_of(device), {"0.0": ColwiseParallel()})
+
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert run(lambda model: shard(model, device)) == ["gathered as FP8"]
+    for wrap in (nn.parallel.DistributedDataParallel, divided):
+        with pytest.warns(UserWarning, match="fsdp_all_gather=True, but .* not sharded by FSDP2"):
+            run(wrap)
+    # As if a release of torch had renamed it.
+    with mock.patch("torchfp8._nn.linear.FSDP_MARK", "renamed"):
+        with pytest.warns(UserWarning, match="no module that FSDP2 shards was found"):
+            (note,) = run(lambda model: shard(model, device))
+        assert note.startswith("gathered in high precision: it is a DTensor")
+
+
+class TwoMatrices(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = (nn.Parameter(torch.randn(32, 32) / 8) for _ in range(2))
+
+
+class TwoMatricesForward(Converted):
+    def forward(self, x):
+        x = self._float8_project(self._float8_up, x, self.up, None)
+        return self._float8_project(self._float8_down, x, self.down, None)
+
+
+@pytest.mark.ranks(2)
+def test_sites_that_are_not_called_weight(device):
+    def parallelize(model):
+        copies.append(shard(model, device))
+
+    adapter, copies = adapters.Adapter(TwoMatricesForward, ("up", "down")), []
+    with mock.patch.dict(adapters.ADAPTERS, {f"{__name__}.TwoMatrices": adapter}):
+        model = convert(nn.Sequential(nn.Linear(32, 32), TwoMatrices()).to(device), "rowwise")
+        check_training(model, parallelize, device, precompute=True)
+        assert notes(copies[0]) == ["gathered as FP8"] * 3
+        assert {type(x.to_local()) for x in copies[0].state_dict().values()} == {torch.Tensor}
+        assert not torchfp8.convert_from_float8(copies[0])[1]._state_dict_hooks
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("style", [None, ColwiseParallel, RowwiseParallel])
+def test_large_enough_judges_what_one_rank_multiplies_by(device, style):
+    mesh = mesh_of(device, dp=2, tp=2)
+    for side, expected in ((2048, style is None), (3072, True)):
+        layer = nn.Linear(side, side, device="meta")
+        if style:
+            parallelize_module(layer, mesh["tp"], style())
+        assert torchfp8.large_enough(layer, "layer") == expected
+        assert torchfp8.large_enough(fully_shard(layer, mesh=mesh["dp"]), "layer") == expected
 
 
 @pytest.mark.ranks(2)

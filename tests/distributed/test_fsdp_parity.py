@@ -119,6 +119,16 @@ def train_uneven(device, recipe, rows):
         check_training(model, sharder(device), device, precompute=precompute)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_shards_of_no_one_and_two_rows(device, recipe):
+    """The shards have 1 and 0 rows, 1 and 1, 2 and 1, 2 and 2. The inputs have as few columns."""
+    model = convert(stack(device, (32, 1, 32, 2, 3, 4, 1)), recipe)
+    splits_tiles = recipe in ("blockwise", "mxfp8")
+    parallelize = functools.partial(shard if splits_tiles else shard_as_fp8, device=device)
+    check_training(model, parallelize, device, 2, precompute=True)
+
+
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("recipe", KINDS)
 def test_hsdp(device, recipe):

@@ -277,7 +277,8 @@ def test_summary_says_why_a_gather_is_in_high_precision(
 
 def train_in_spite_of(device, recipe, rows, reason, by_columns=False, **options):
     def parallelize(model):
-        shard(model, device, shard_placement_fn=lambda x: Shard(-by_columns), **options)
+        with pytest.warns(UserWarning, match=f"fsdp_all_gather=True, but .*{reason}"):
+            shard(model, device, shard_placement_fn=lambda x: Shard(-by_columns), **options)
         assert f"gathered in high precision: {reason}" in str(torchfp8.summary(model)), notes(model)
 
     check_training(convert(stack(device, (32, rows)), recipe), parallelize, device)

@@ -12,6 +12,8 @@ from torchfp8._conversion.roles import Role, Roles
 from torchfp8._conversion.sites import Site, sites_of
 from torchfp8._conversion.source import bypasses_child
 from torchfp8._nn.linear import DTYPES, Converted
+from torchfp8._tensor.layout import ceil_div
+from torchfp8._torch_compat import is_fsdp_managed
 
 # Packages whose tensor subclasses hold ordinary weights: DTensor, FakeTensor and our own.
 TRANSPARENT_SUBCLASSES = ("torch.distributed.", "torch._subclasses.", "torchfp8.")
@@ -108,7 +110,8 @@ def large_enough(module: nn.Module, name: str) -> bool:
     """A `filter_fn` that takes the default choice, less the layers too small to gain on a GPU.
 
     It keeps a weight of N by K if N·K / (N + K) is at least 1024, as for 2048 by 2048. That bound
-    is calculated from an H100's rates, and has not been measured.
+    is calculated from an H100's rates, and has not been measured. A layer that is already
+    tensor-parallel is judged by one rank's shard.
 
     Example:
         torchfp8.convert_to_float8(model, filter_fn=torchfp8.large_enough)
@@ -121,9 +124,20 @@ def large_enough(module: nn.Module, name: str) -> bool:
         elif site.role is Role.BODY:
             site.role = Roles({}).of(module, [name], [], site.shape)
         if not default_exclusion(site):
-            rows, columns = site.shape
+            rows, columns = _multiplied_shape(site)
             return rows * columns >= SMALLEST_PAYING_SIZE * (rows + columns)
     return False
+
+
+def _multiplied_shape(site: Site) -> list[int]:
+    """What one rank multiplies by: tensor parallelism's shard, with FSDP2's gathered again."""
+    shape, weight = list(site.shape), next(iter(site.stored_weights()), None)
+    placements = enumerate(getattr(weight, "placements", ()))
+    cuts = [(dim, place.dim) for dim, place in placements if hasattr(place, "dim")]
+    for dim, axis in cuts[is_fsdp_managed(site.module) :]:
+        axis = 1 - axis if site.transposed else axis
+        shape[axis] = ceil_div(shape[axis], weight.device_mesh.size(dim))  # type: ignore[union-attr]
+    return shape
 
 
 def _weight_obstacle(site: Site) -> str | None:

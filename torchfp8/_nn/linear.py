@@ -1,5 +1,6 @@
 """The FP8 linear layer, and the forwards of the other layers that convert."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -13,8 +14,11 @@ from torchfp8._nn.nested import project_nested
 from torchfp8._nn.projection import is_dtensor, project
 from torchfp8._recipe import Recipe, as_recipe
 from torchfp8._state.site_state import SiteState, attribute_for, states_of
+from torchfp8._torch_compat import FSDP_MARK
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+#: For a wrapper that is given only parameters to find their modules.
+CONVERTED_MODULES: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class Converted(nn.Module):
@@ -32,6 +36,15 @@ class Converted(nn.Module):
         if is_dtensor(value) and (state := vars(self).get(attribute_for(name))) is not None:
             state.parallel.on_new_weight(self, value)
         super().__setattr__(name, value)
+        if name == FSDP_MARK:
+            for state in states_of(self):
+                state.parallel.on_sharded(self)
+        elif isinstance(value, SiteState):
+            CONVERTED_MODULES.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        CONVERTED_MODULES.add(self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)

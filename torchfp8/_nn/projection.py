@@ -58,8 +58,6 @@ def project(
             output = quantized_linear(input, weight, bias, call, of_input, of_weight, grad_report)
         else:
             output = linear(input, weight, bias, call, of_input, of_weight, grad_report)
-        if history is not None and amaxes is not None:
-            output = state.parallel.share_history(output, history, call)
 
     if shared is not None:
         shared.follow_backward(output)

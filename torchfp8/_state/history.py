@@ -20,6 +20,8 @@ class AmaxState:
     """
 
     lineage: "InputLineage | None" = None
+    #: Amaxes that wait for the backward pass in which ranks share them.
+    withheld: Tensor | None = None
 
     def __init__(self, length: int, device: torch.device) -> None:
         if device.type == "meta":
@@ -42,6 +44,7 @@ class AmaxState:
             self.history = self.history.to(device)
             self.seen = self.seen.to(device)
             self.pending = self.pending.to(device)
+            self.withheld = None if self.withheld is None else self.withheld.to(device)
             self.anchor = self.history.new_zeros(1).requires_grad_()
         for tensor in (self.history, self.seen, self.pending, self.anchor):
             # Inductor gives up CUDA graphs where a graph writes to an input that may move.
@@ -62,6 +65,7 @@ class AmaxState:
                 self.history.copy_(history)
         self.seen.zero_()
         self.pending.zero_()
+        self.withheld = None
 
     def begin_step(self, settings: History) -> Tensor:
         """Takes in what backward has recorded, and returns the amaxes to scale by."""

@@ -45,6 +45,9 @@ class Parallel(Protocol):
     def on_new_weight(self, module: nn.Module, weight: Tensor) -> None:
         """Runs before a DTensor is assigned as the weight."""
 
+    def on_sharded(self, module: nn.Module) -> None:
+        """Runs as `fully_shard` finishes with the module."""
+
     def linear(
         self,
         input: Tensor,
@@ -55,9 +58,6 @@ class Parallel(Protocol):
         shared: SharedInput | None,
     ) -> Tensor:
         """The layer, where the input or the weight is a DTensor."""
-
-    def share_history(self, output: Tensor, history: History, call: Call) -> Tensor:
-        """Has the backward of a delayed layer on plain tensors share its amaxes among ranks."""
 
 
 class Cohort(list["SiteState"]):

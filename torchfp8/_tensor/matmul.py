@@ -5,10 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchfp8._native import ops
 from torchfp8._scaling import runs_along_rows
 from torchfp8._tensor.float8_tensor import Float8Tensor
 from torchfp8._tensor.parts import matrix_shape, product
-from torchfp8._torch_compat import opaque_to_dynamo, register_opaque
+from torchfp8._torch_compat import checkpoint_like, opaque_to_dynamo, register_opaque
+
+# torch's list of costly operators, from which policies are made, has only its own FP8 GEMM.
+checkpoint_like(
+    ops.scaled_mm.default,
+    torch.ops.aten._scaled_mm.default,
+    lambda a, a_scale, _, b, b_scale, *rest: (a, b.t(), a_scale, b_scale),
+)
 
 
 def scaled_mm(

@@ -1,57 +1,126 @@
-"""Learns which DistributedDataParallel module, if any, a delayed layer runs in."""
+"""Has a DistributedDataParallel module share delayed scaling's amaxes: Note [Shared histories].
+
+A rank may never run an FP8 layer, so each such module is noticed as it is built.
+"""
 
 import weakref
 from typing import Any
 
+import torch
+from torch import nn
+from torch.distributed.algorithms.join import JoinHook
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from torchfp8._conversion.sites import converted_sites
-from torchfp8._torch_compat import backward_pass_id, running_ddp
-from torchfp8.distributed._parallel_state import DdpPeers, ParallelState, parallel_state
+from torchfp8._nn.linear import CONVERTED_MODULES
+from torchfp8._state.history import AmaxState
+from torchfp8._torch_compat import after_ddp_forward, never_compiled
+from torchfp8.distributed import _delayed
+from torchfp8.distributed._parallel_state import ParallelState, parallel_state
 
-_peers: weakref.WeakKeyDictionary[DistributedDataParallel, DdpPeers] = weakref.WeakKeyDictionary()
-_latest_group = ""
-
-
-def group_for(state: ParallelState) -> str:
-    """The name of DDP's process group, or "". A checkpoint reruns a layer outside DDP's forward."""
-    if backward_pass_id() is None:
-        state.ddp_group = _active_group()
-    return state.ddp_group
+_wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
-def _active_group() -> str:
-    active = running_ddp()
-    if active is None:
-        return ""
-    if (peers := _peers.get(active)) is None:
-        peers = _peers[active] = _introduce_peers(active)
-    if peers.have_new_amaxes and active.find_unused_parameters:
-        # A layer that this rank skips must keep step with the ranks that run it.
-        peers.have_new_amaxes = False
-        for site in (peer.site for peer in peers):
-            if site.amax_state is not None and site.recipe.history is not None:
-                site.amax_state.begin_step(site.recipe.history)
-    return active.process_group.group_name
+class _Replicas:
+    """The layers that one module keeps alike."""
+
+    def __init__(self, wrapper: DistributedDataParallel) -> None:
+        self.wrapper = weakref.ref(wrapper)
+        self.layers: list[ParallelState] | None = None
+        self.states: list[AmaxState] | None = None  # Those of the latest forward.
+        self.is_due = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Replicas, (self.wrapper(),)
+
+    def histories(self, wrapper: Any) -> list[AmaxState]:
+        if self.layers is None:
+            self.layers = _layers_of(wrapper)
+            for layer in self.layers:
+                layer.warn_of_gather()
+        return _delayed.histories(self.layers, wrapper.join_device)
+
+    @never_compiled
+    def after_forward(self, output: object) -> None:
+        wrapper: Any = self.wrapper()
+        self.states = states = self.histories(wrapper)
+        if not states:
+            return
+        # DDP reduces gradients in the first backward pass after such a forward.
+        self.is_due |= torch.is_grad_enabled() and wrapper.require_backward_grad_sync
+        groups = (wrapper.process_group.group_name,)
+
+        def in_backward() -> None:
+            shared = _delayed.as_backward_ends(groups)
+            shared.add([], states)
+            shared.is_due, self.is_due = shared.is_due or self.is_due, False
+
+        _delayed.after_forward(states, output, in_backward)
+
+    def join_hook(self, **options: Any) -> JoinHook:
+        wrapper: Any = self.wrapper()
+        return _Joined(self, type(wrapper).join_hook(wrapper, **options))
 
 
-def _introduce_peers(wrapper: DistributedDataParallel) -> DdpPeers:
-    """A layer whose weight DDP is told to ignore, such as a rank's own expert, has no peers."""
-    peers = DdpPeers()
-    for site, site_state in converted_sites(wrapper.module):
-        name, state = f"{site.module_names[0]}.{site.parameter}", parallel_state(site_state)
-        is_ignored = name.lstrip(".") in wrapper.parameters_to_ignore
-        state.ddp_peers = DdpPeers() if is_ignored else peers
-        if not is_ignored:
-            peers.append(state)
-    return peers
+class _Joined(JoinHook):
+    """On a rank that has run out of inputs, it answers the all-reduce of the others."""
+
+    def __init__(self, replicas: _Replicas, own: JoinHook) -> None:
+        self.replicas, self.own = replicas, own
+
+    def main_hook(self) -> None:
+        self.own.main_hook()
+        wrapper: Any = self.replicas.wrapper()
+        shared = _delayed.Shared((wrapper.process_group.group_name,))
+        shared.add([], self.replicas.states or self.replicas.histories(wrapper))
+        _delayed.keep_step(shared.states)
+        # DDP's hook leaves there whether the others reduced their gradients.
+        shared.is_due = wrapper.require_forward_param_sync
+        shared.finish()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        self.own.post_hook(is_last_joiner)
+        _delayed.keep_step(self.replicas.states or ())
 
 
-def __getattr__(name: str) -> Any:
-    # Dynamo guards on the result without tracing this, so it runs before each compiled call.
-    global _latest_group
-    if name != "guarded_group":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if backward_pass_id() is None:
-        _latest_group = _active_group()
-    return _latest_group
+def _layers_of(wrapper: DistributedDataParallel) -> list[ParallelState]:
+    """A layer whose weight DDP is told to ignore, such as a rank's own expert, is left out."""
+    return [
+        layer
+        for site, state in converted_sites(_wrapped(wrapper.module))
+        if (layer := parallel_state(state)).record is None
+        and f"{site.module_names[0]}.{site.parameter}".lstrip(".")
+        not in wrapper.parameters_to_ignore
+    ]
+
+
+def _wrapped(module: nn.Module) -> nn.Module:
+    """The composable `replicate` gives DDP only parameters, whose modules must be looked for."""
+    if not isinstance(module, nn.ParameterList):
+        return module
+    owners = {id(x): each for each in CONVERTED_MODULES for x in each.parameters()}
+    return nn.ModuleList(owners[id(x)] for x in module if id(x) in owners)
+
+
+def _attach(wrapper: DistributedDataParallel, module: nn.Module) -> None:
+    if "join_hook" in vars(wrapper) or converted_sites(_wrapped(module)):
+        replicas = _Replicas(wrapper)
+        vars(wrapper)["join_hook"] = replicas.join_hook
+        after_ddp_forward(wrapper, replicas.after_forward)
+
+
+def notice_conversion(model: nn.Module) -> None:
+    """A module may be converted after DDP has wrapped it."""
+    _wrappers.update(x for x in model.modules() if isinstance(x, DistributedDataParallel))
+    for wrapper in _wrappers:
+        _attach(wrapper, wrapper.module)
+
+
+def _notice_wrapper(parent: nn.Module, name: str, child: nn.Module) -> None:
+    if name == "module" and isinstance(parent, DistributedDataParallel):
+        _wrappers.add(parent)
+        _attach(parent, child)
+
+
+register_module_module_registration_hook(_notice_wrapper)

@@ -1,112 +1,118 @@
-"""Shares delayed scaling's amaxes among the ranks that share a layer, as backward ends."""
+"""Shares delayed scaling's amaxes among the ranks that share a layer, as backward ends.
 
+Note [Shared histories]
+Under DDP and FSDP2, ranks may run different layers, or none, and different numbers of microbatches.
+So the wrapper asks for the all-reduce, never a layer: for all of its layers, in the backward pass
+that reduces its gradients. Any other pass withholds its amaxes until that one. So the histories
+stay equal on all ranks, which an FP8 gather relies on. Tensor-parallel ranks do run the same
+layers, and there each layer asks for itself.
+"""
+
+import dataclasses
 import weakref
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from torchfp8._state.site_state import Call
-from torchfp8._torch_compat import backward_pass_id, call_as_backward_ends, opaque_to_dynamo
-from torchfp8.distributed._collectives import Groups, groups_of, reduce_amax
-from torchfp8.distributed._parallel_state import ParallelState, state_of_layer
+from torchfp8._native import ops
+from torchfp8._state.history import AmaxState
+from torchfp8._torch_compat import backward_pass_id, call_as_backward_ends
+from torchfp8.distributed._collectives import Groups, reduce_amax
+from torchfp8.distributed._parallel_state import ParallelState
 
 
-class _Waiting(dict[Groups, dict[ParallelState, None]]):
-    """The layers whose amaxes each set of groups is to reduce."""
+class Shared:
+    """The histories that one all-reduce serves, in an order that all ranks know."""
 
-    def share(self) -> None:
-        for groups, layers in self.items():
-            _share(list(layers), groups)
+    def __init__(self, groups: Groups) -> None:
+        self.groups, self.is_due = groups, False
+        self.states: dict[AmaxState, None] = {}
+        #: Those whose ranks along every dimension of their mesh are in `groups`.
+        self.layers: set[ParallelState] = set()
+
+    def add(self, layers: Iterable[ParallelState], states: Iterable[AmaxState]) -> None:
+        self.layers.update(layers)
+        self.states.update(dict.fromkeys(states))
+
+    def finish(self) -> None:
+        """A row of `pending` is three amaxes and a count, and is new if the count is not `seen`."""
+        if not (states := list(self.states)) or not self.groups:
+            return
+        pending = torch.stack([state.pending for state in states])
+        seen = torch.stack([state.seen for state in states])
+        amaxes, count = pending.split([3, 1], dim=1)
+        is_new = count != seen
+        news = torch.cat([amaxes * is_new, is_new.float()], dim=1)
+        if any(state.withheld is not None for state in states):
+            pairs = zip(states, news, strict=True)
+            earlier = [row if x.withheld is None else x.withheld for x, row in pairs]
+            news = torch.maximum(news, torch.stack(earlier))
+        if self.is_due:
+            amaxes, any_is_new = reduce_amax(news, self.groups).split([3, 1], dim=1)
+            merged = torch.cat([amaxes, torch.where(is_new, count, seen + 1)], dim=1)
+            pending = torch.where(any_is_new > 0, merged, pending)
+            for layer in self.layers:
+                layer.has_shared_history = True
+        else:
+            pending = torch.cat([amaxes, seen], dim=1)
+        for state, row in zip(states, [None] * len(states) if self.is_due else news, strict=True):
+            state.withheld = row
+        # Through `.data`: equal histories stay equal, so InputLineage need not look again.
+        torch._foreach_copy_([state.pending.data for state in states], pending.unbind())
+
+
+class _Waiting(dict[Groups, Shared]):
+    def finish(self) -> None:
+        for shared in self.values():
+            shared.finish()
 
 
 # By backward pass. A pass owns its entry, so it goes when the pass ends or fails.
 _waiting: weakref.WeakValueDictionary[int | None, _Waiting] = weakref.WeakValueDictionary()
 
 
-@opaque_to_dynamo
-def share_in_backward(
-    output: Tensor, call: Call, layer_id: Tensor, ddp_group: str, mesh_groups: str
-) -> Tensor:
-    """`output`, whose backward has the layer's amaxes shared."""
-    if not mesh_groups and (mesh := getattr(output, "device_mesh", None)) is not None:
-        mesh_groups = " ".join(groups_of(mesh, range(mesh.ndim)))
-    if call.compiling:
-        return _ShareInBackward.apply(output, (call.pending, layer_id, ddp_group, mesh_groups))
-    layer = state_of_layer(int(layer_id))
-    assert layer is not None and output.grad_fn is not None  # noqa: PT018
-    output.grad_fn.register_hook(lambda *_: share_after_backward(layer, ddp_group, mesh_groups))
-    return output
-
-
-class _ShareInBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, arguments: tuple[Tensor, Tensor, str, str]) -> Tensor:
-        ctx.arguments = arguments
-        return output.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        traceable_share(*ctx.arguments)
-        return grad, None
-
-
-def share_after_backward(layer: ParallelState, ddp_group: str, mesh_groups: str) -> None:
-    """Called in backward. A layer's peers take part too, as ranks may have run different ones."""
-    if layer.ddp_peers == []:
-        ddp_group = ""
-    groups = (*ddp_group.split(), *mesh_groups.split())
-    if not groups:
-        return
+def as_backward_ends(groups: Groups) -> Shared:
+    """What the running backward pass will share over `groups`."""
     task = backward_pass_id()
     if (waiting := _waiting.get(task)) is None:
         waiting = _waiting[task] = _Waiting()
-        call_as_backward_ends(waiting.share)
-    layers = waiting.setdefault(groups, {})
-    if layer in layers:
-        return
-    peers: list[ParallelState]
-    if ddp_group and layer.ddp_peers:
-        peers, layer.ddp_peers.have_new_amaxes = layer.ddp_peers, True
-    elif ddp_group:  # The composable `replicate` gives DDP only parameters.
-        peers = layer.cohort()
-    else:
-        peers = [peer for peer in layer.cohort() if peer.mesh_groups == mesh_groups]
-    for peer in peers:
-        history = peer.site.recipe.history
-        if history is None or history.reduce_amax:
-            layers[peer] = None
-    layers[layer] = None
+        call_as_backward_ends(waiting.finish)
+    return waiting.setdefault(groups, Shared(groups))
 
 
-# It claims to write `pending`, so that compiled graphs keep it, and keep it in backward.
-@torch.library.custom_op(
-    "torchfp8::_share_after_backward", mutates_args=("pending",), tags=(torch.Tag.cudagraph_unsafe,)
-)
-def traceable_share(pending: Tensor, layer_id: Tensor, ddp_group: str, mesh_groups: str) -> None:
-    if (layer := state_of_layer(int(layer_id))) is not None:
-        share_after_backward(layer, ddp_group, mesh_groups)
+def histories(
+    layers: Iterable[ParallelState], device: torch.device, own: bool = False
+) -> list[AmaxState]:
+    """Those to share: each layer's own and, unless `own`, the one that `autocast` now calls for."""
+    return [
+        site.state_for(recipe.history, device)
+        for site in (layer.site for layer in layers)
+        for recipe in (site.recipe, None if own else site.recipe_in_effect())
+        if recipe is not None and recipe.history is not None and recipe.history.reduce_amax
+    ]
 
 
-def _share(layers: list[ParallelState], groups: Groups) -> None:
-    states = [state for layer in layers for state in layer.site.amax_states()]
-    # A layer that has never run may have left its state on the CPU.
-    device = max((state.pending.device for state in states), key=lambda at: at.type != "cpu")
-    for state in states:
-        state.move_to(device)
-    pending = torch.stack([state.pending for state in states])
-    seen = torch.stack([state.seen for state in states])
-    # Through `.data`: histories that were equal stay equal, so InputLineage need not look again.
-    torch._foreach_copy_([state.pending.data for state in states], _merged(pending, seen, groups))
-    for layer in layers:
-        layer.has_shared_history = True
+def keep_step(states: Iterable[AmaxState]) -> None:
+    """Takes the shared amaxes into the histories of the layers that this rank did not run."""
+    for state in dict.fromkeys(states):
+        ops._advance_history.default(state.history, state.seen, state.pending, True, 0.0)
 
 
-def _merged(pending: Tensor, seen: Tensor, groups: Groups) -> tuple[Tensor, ...]:
-    """A row of `pending` is three amaxes and a count, and is new if the count is not `seen`."""
-    amaxes, count = pending.split([3, 1], dim=1)
-    is_new = count != seen
-    shared = reduce_amax(torch.cat([amaxes * is_new, is_new.float()], dim=1), groups)
-    amaxes, any_is_new = shared.split([3, 1], dim=1)
-    merged = torch.cat([amaxes, torch.where(is_new, count, seen + 1)], dim=1)
-    return torch.where(any_is_new > 0, merged, pending).unbind()
+def after_forward(states: list[AmaxState], output: object, in_backward: Callable[[], None]) -> None:
+    """`in_backward` is called as a gradient reaches a wrapper's `output`."""
+    keep_step(states)
+    for tensor in _tensors_in(output) if torch.is_grad_enabled() else ():
+        if tensor.grad_fn is not None:
+            tensor.register_hook(lambda _: in_backward())
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    """Wherever DDP looks for them."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(item)
+    elif dataclasses.is_dataclass(value):
+        yield from _tensors_in([getattr(value, x.name) for x in dataclasses.fields(value)])

@@ -3,15 +3,13 @@
 DTensor and FSDP2 take seconds to import, so what needs them is loaded once something is sharded.
 """
 
-import torch
 from torch import Tensor, nn
 
 from torchfp8._conversion.sites import Site, converted_sites
-from torchfp8._nn.projection import is_dtensor
 from torchfp8._recipe import History
 from torchfp8._state.shared_casts import SharedInput
 from torchfp8._state.site_state import Call, SiteState
-from torchfp8._torch_compat import register_opaque
+from torchfp8._torch_compat import is_fsdp_managed
 from torchfp8.distributed import _ddp
 from torchfp8.distributed._parallel_state import SCATTER_ATTRIBUTE, ParallelState, parallel_state
 
@@ -22,7 +20,12 @@ class ParallelSite(ParallelState):
     def on_new_weight(self, module: nn.Module, weight: Tensor) -> None:
         from torchfp8.distributed._fsdp.adoption import notice_weight
 
-        notice_weight(module, self, weight)
+        notice_weight(self, weight)
+
+    def on_sharded(self, module: nn.Module) -> None:
+        from torchfp8.distributed._fsdp.adoption import notice_sharding
+
+        notice_sharding(module, self)
 
     def linear(
         self,
@@ -33,24 +36,18 @@ class ParallelSite(ParallelState):
         call: Call,
         shared: SharedInput | None,
     ) -> Tensor:
+        from torchfp8.distributed._tp.histories import share_in_backward
         from torchfp8.distributed._tp.linear import parallel_linear
 
         reduces = history is not None and history.reduce_amax and call.delayed_amaxes is not None
         ranks_agree = reduces and call.has_own_history and self.has_shared_history
         output = parallel_linear(input, weight, bias, call, self.scatter_dim, ranks_agree, shared)
-        return self.share_history(output, history, call) if history and reduces else output
-
-    def share_history(self, output: Tensor, history: History, call: Call) -> Tensor:
-        is_traced = torch.compiler.is_dynamo_compiling()
-        ddp_group = _ddp.guarded_group if is_traced else _ddp.group_for(self)
-        is_spread = ddp_group or self.mesh_groups or is_dtensor(output)
-        if not (is_spread and history.reduce_amax and output.requires_grad):
-            return output
-        from torchfp8.distributed._delayed import share_in_backward
-
-        if is_traced:
-            register_opaque()
-        return share_in_backward(output, call, self.layer_id_tensor, ddp_group, self.mesh_groups)
+        if self.record is None:  # Otherwise FSDP2's module shares over its whole mesh.
+            if not call.compiling:
+                self.warn_of_gather()
+            if reduces and output.requires_grad:
+                return share_in_backward(output, call, self.layer_id_tensor)
+        return output
 
 
 SiteState.make_parallel = ParallelSite
@@ -96,7 +93,8 @@ def prepare(model: nn.Module, sites: list[Site], fsdp_all_gather: bool) -> None:
         from torchfp8.distributed._fsdp.adoption import adopt_sharded
 
         adopt_sharded(model, sites)
+    _ddp.notice_conversion(model)
 
 
 def _has_fsdp(sites: list[Site]) -> bool:
-    return any(getattr(site.module, "_is_fsdp_managed_module", False) for site in sites)
+    return any(is_fsdp_managed(site.module) for site in sites)

@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 import weakref
 from typing import Any
 
 import torch
 
 from torchfp8._state.site_state import SiteState
+from torchfp8.distributed._collectives import Groups
 
 # On the module, since a parallel style may come before conversion.
 SCATTER_ATTRIBUTE = "_scatters_output_along"
 
 _layer_ids = itertools.count()
 _by_layer_id: weakref.WeakValueDictionary[int, ParallelState] = weakref.WeakValueDictionary()
-
-
-class DdpPeers(list["ParallelState"]):
-    """The layers that one DistributedDataParallel module keeps alike."""
-
-    have_new_amaxes = False
 
 
 class ParallelState:
@@ -37,14 +33,14 @@ class ParallelState:
             self.layer_id_tensor = torch.tensor(self.layer_id, device="cpu")
         _by_layer_id[self.layer_id] = self
 
-        self.fsdp_param: Any = None  # FSDP2's record of the weight.
+        self.record: Any = None  # A Record, once FSDP2 has sharded the weight.
+        self.unclaimed_id = 0  # Of a DTensor with no record. A weakref would stop `Module.to`.
         self.shard: Any = None  # A WeightShard, while the weight is gathered as FP8.
         self.obstacle: str | None = None  # Why this weight is gathered in high precision, or None.
+        self.warned_of: str | None = None
 
-        # For delayed scaling. Groups are process groups' names, with spaces between them.
-        self.mesh_groups = ""
-        self.ddp_group = ""
-        self.ddp_peers: DdpPeers | None = None
+        # For delayed scaling.
+        self.mesh_groups: Groups = ()
         self.has_shared_history = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,8 +65,21 @@ class ParallelState:
         if self.shard is None:
             return "not sharded by FSDP2"
         if self.shard.was_read_whole:
-            return "gathered as FP8, and again in high precision for a use outside FP8"
+            return (
+                "gathered as FP8, and again in high precision for a use outside FP8, which every "
+                "rank must make"
+            )
         return "gathered as FP8"
+
+    def warn_of_gather(self) -> None:
+        """Called where it becomes clear that the weight does not travel as FP8 alone."""
+        if (note := self.gather_note()) != self.warned_of and note is not None:
+            self.warned_of = note
+            warnings.warn(
+                f"torchfp8: fsdp_all_gather=True, but a weight is {note}. "
+                "print(torchfp8.summary(model)) names the layers.",
+                stacklevel=2,
+            )
 
 
 def parallel_state(site: SiteState) -> ParallelState:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +22,14 @@ from torchfp8.distributed._collectives import gather_bytes, groups_of, reduce_am
 from torchfp8.distributed._parallel_state import ParallelState
 from torchfp8.distributed._tp.plan import chunks, feature_cut
 from torchfp8.distributed._wire import Division, PayloadLayout
+
+# For each group, how many weights have been sharded over it. Ranks shard them in one order.
+_shard_counts: Counter[str] = Counter()
+_SAME_READS = (
+    "A weight that FSDP2 gathers as FP8 takes a collective of its own wherever it is needed in "
+    "high precision: outside its layer, or under torchfp8.autocast with another recipe or none. "
+    "Make those uses on every rank in one order, or convert with fsdp_all_gather=False."
+)
 
 
 @dataclass(frozen=True)
@@ -96,6 +104,8 @@ class WeightShard:
         mesh = parameter.device_mesh
         self.rank = mesh.get_local_rank(mesh_dim)
         self.group = mesh.get_group(mesh_dim).group_name
+        _shard_counts[self.group] += 1
+        self.number = _shard_counts[self.group]
         cutting = [dim for dim, at in enumerate(parameter.placements) if not at.is_replicate()]
         self.groups = groups_of(mesh, cutting)
 
@@ -129,7 +139,7 @@ class WeightShard:
 
     @property
     def parameter(self) -> DTensor:
-        return self.state.fsdp_param.sharded_param
+        return self.state.record.param.sharded_param
 
     @property
     def master(self) -> Tensor:
@@ -167,8 +177,17 @@ class WeightShard:
         return [x.view(chunk, width) if len(x) == chunk * width else x for x in payloads]
 
     def gather_values(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """No hook of FSDP2's orders this, so the ranks first compare what they are reading."""
         self.was_read_whole = True
+        self.state.warn_of_gather()
         _, length, _, ranks, width = self.layout.division
+        own = torch.tensor([self.number, dtype.itemsize], device=device)
+        try:
+            reads = gather_bytes(own, ranks, self.group).tolist()
+        except RuntimeError as error:
+            raise RuntimeError(f"another rank did not read this weight. {_SAME_READS}") from error
+        if any(read != reads[0] for read in reads):
+            raise RuntimeError(f"the ranks are reading different weights. {_SAME_READS}")
         local = self._padded(self.master.to(device, dtype)).view(torch.uint8)
         return gather_bytes(local, ranks, self.group).view(dtype).view(-1, width)[:length]
 
@@ -195,6 +214,8 @@ class WeightShard:
         site = self.state.site
         if (history := site.recipe.history) is not None:
             remembered = site.state_for(history, device).begin_step(history)[WEIGHT]
+            if not history.reduce_amax:  # Each rank has its own history, and the weight one scale.
+                remembered = reduce_amax(remembered.clone(), self.groups)
             amaxes[0] = torch.where(remembered > 0, remembered, amaxes[0])
         return amaxes
 

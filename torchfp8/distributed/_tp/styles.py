@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.eval_frame import skip_code
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel
 
 from torchfp8._nn.linear import Converted
 from torchfp8._state.site_state import states_of
+from torchfp8._torch_compat import never_starts_a_graph, wrap_newest_pre_hook
 from torchfp8.distributed._parallel_state import SCATTER_ATTRIBUTE, parallel_state
 from torchfp8.distributed._tp.activations import gather_input, has_divided_tokens
 
@@ -100,15 +100,17 @@ def _with_hook_kept_inline(module: nn.Module) -> nn.Module:
 
     A graph that ended at the gather would expect the gradient to come as FP8 too.
     """
-    key = next(reversed(module._forward_pre_hooks))
-    hook: Callable[..., Any] = module._forward_pre_hooks[key]
-    eager_hook = torch.compiler.disable(hook)
 
-    def inline_or_eager(*arguments: Any) -> Any:
-        return hook(*arguments) if torch.compiler.is_compiling() else eager_hook(*arguments)
+    def wrapped(hook: Callable[..., object]) -> Callable[..., object]:
+        eager_hook = torch.compiler.disable(hook)
 
-    skip_code(inline_or_eager.__code__)
-    module._forward_pre_hooks[key] = inline_or_eager
+        @never_starts_a_graph
+        def inline_or_eager(*arguments: object) -> object:
+            return hook(*arguments) if torch.compiler.is_compiling() else eager_hook(*arguments)
+
+        return inline_or_eager
+
+    wrap_newest_pre_hook(module, wrapped)
     return module
 
 
