@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import torchfp8
+from torchfp8._diagnostics.fused import FusionRecord
 from torchfp8._diagnostics.report import Report
 from torchfp8._diagnostics.summary import LayerRecord, Summary
 from torchfp8._diagnostics.tally import OperandRecord
@@ -18,7 +19,7 @@ from torchfp8._diagnostics.tally import OperandRecord
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ["", ".compat.torchao", ".distributed", ".hf", ".lightning", ".testing"]
 # Users get these from `summary` and `monitor`, and never make one.
-RESULTS = [Summary, LayerRecord, Report, OperandRecord]
+RESULTS = [Summary, LayerRecord, FusionRecord, Report, OperandRecord]
 
 
 def is_ours(value):

@@ -202,3 +202,25 @@ def test_autocast_widens(device):
         with torch.autocast(device, torch.bfloat16):
             is_wide = getattr(nn.functional, name)(x, (8,)).dtype == torch.float32
             assert compat.autocast_widens(name, device) == is_wide
+
+
+def test_is_compiled():
+    plain, in_place = torch.nn.ReLU(), torch.nn.ReLU()
+    in_place.compile(backend="eager")
+    modules = (plain, in_place, torch.compile(plain, backend="eager"))
+    assert list(map(compat.is_compiled, modules)) == [False, True, True]
+
+
+def test_set_while_tracing():
+    class Flags:
+        traced = False
+
+    def function(x, flags):
+        compat.set_while_tracing(flags, "traced")
+        return x.sin()
+
+    first, second = Flags(), Flags()
+    compiled = torch.compile(function, backend="eager", fullgraph=True)
+    for flags in (first, second):
+        compiled(torch.ones(2), flags)
+    assert (first.traced, second.traced) == (True, False)

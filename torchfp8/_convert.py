@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from torch import nn
 
-from torchfp8._conversion import adapters, classes, fused_loss, scaling_state, sharing
+from torchfp8._conversion import adapters, classes, coverage, fused_loss, scaling_state, sharing
 from torchfp8._conversion.fusion import forwards as fusion
-from torchfp8._conversion.selection import Filter, is_wanted, obstacle, skipped_by
+from torchfp8._conversion.selection import Filter, as_patterns, is_wanted, obstacle, skipped_by
 from torchfp8._conversion.sites import Site, converted_sites, sites
 from torchfp8._nn.linear import Converted
 from torchfp8._recipe import Recipe, as_recipe
@@ -55,8 +55,8 @@ def convert_to_float8(
         raise TypeError(f"filter_fn is {filter_fn!r}. Pass a function of (module, name), or None.")
     if not isinstance(fsdp_all_gather, bool):
         raise TypeError(f"fsdp_all_gather is {fsdp_all_gather!r}. Pass True or False.")
-    found = sites(model)
-    skipped = skipped_by(skip, model, found)
+    found, patterns = sites(model), as_patterns(skip)
+    skipped = skipped_by(patterns, model, found)
     possible = [site for site in found if site not in skipped and not obstacle(site)]
     selected = [site for site in possible if is_wanted(site, filter_fn)]
     _parallel.check(model, selected, fsdp_all_gather)
@@ -68,14 +68,18 @@ def convert_to_float8(
             "print(torchfp8.summary(model)) gives the reasons.",
             stacklevel=2,
         )
+    is_first_conversion = all(site.state is None for site in found)
     for site in selected:
         _convert(site, chosen)
+    if selected and is_first_conversion:
+        coverage.warn_if_much_is_left(model, found, skipped, patterns)
     fused_loss.remove(model)
     if fuse_loss:
         fused_loss.install(model)
     cohort = Cohort()
     for _, state in converted_sites(model):
         state.join(cohort)
+        state.asked_to_fuse |= bool(fuse)
     # A fused loss centres its weight, which takes the high-precision values.
     heads = fused_loss.heads(model)
     _parallel.prepare(model, [x for x in selected if x.module not in heads], fsdp_all_gather)

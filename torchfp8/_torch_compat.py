@@ -145,6 +145,11 @@ class _AfterDdpForward:
         return output
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether it is what `torch.compile` returned, or has had its `compile` called."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
 def tensor_without_memory(
     cls: type[Wrapper],
     shape: Sequence[int],

@@ -1,5 +1,7 @@
 import copy
 import dataclasses
+import importlib
+import pkgutil
 
 import pytest
 import torch
@@ -124,3 +126,55 @@ def test_bad_configs_name_the_fix():
         compat.Float8LinearConfig.from_recipe_name("mxfp8")
     with pytest.raises(TypeError, match="config is 'rowwise'"):
         recipe_of("rowwise")
+
+
+def test_float8_linear_takes_a_config_and_can_be_subclassed(device):
+    class Scaled(compat.Float8Linear):
+        def forward(self, input):
+            return 2 * super().forward(input)
+
+    plain, x = nn.Linear(32, 16, device=device), torch.randn(4, 32, device=device)
+    config = compat.Float8LinearConfig.from_recipe_name("rowwise")
+    converted = compat.convert_to_float8_training(copy.deepcopy(plain), config=config)
+    layer = Scaled.from_float(plain, config)
+    assert (type(layer), layer.config) == (Scaled, config)
+    assert layer.weight is plain.weight
+    assert torch.equal(layer(x), 2 * converted(x))
+    assert isinstance(converted, compat.Float8Linear)
+    assert not isinstance(converted, Scaled)
+    assert not isinstance(plain, compat.Float8Linear)
+
+
+def test_float8_linear_gathers_as_configured_and_converts_back():
+    config = compat.Float8LinearConfig(enable_fsdp_float8_all_gather=True)
+    layer = compat.Float8Linear(32, 16, bias=False, config=config)
+    expected = compat.convert_to_float8_training(nn.Linear(32, 16), config=config)
+    assert torchfp8.summary(layer)[0].gather is not None
+    assert list(torchfp8.summary(layer)) == list(torchfp8.summary(expected))
+    assert type(torchfp8.convert_from_float8(layer)) is nn.Linear
+    with pytest.raises(TypeError, match="Pass a Float8LinearConfig"):
+        compat.Float8Linear(32, 16, config="rowwise")
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+def test_the_automatic_filter_chooses_as_torchaos_does(peer, recipe):
+    sides = [size + step for size in (1024, 2048, 4096) for step in (0, 8, 16)]
+    layers = [nn.ReLU(), *(nn.Linear(k, n, device="meta") for k in sides for n in sides)]
+    ours, theirs = (each._auto_filter_for_recipe(recipe, ["out"]) for each in (compat, peer))
+    for name in ("layers.0.up", "output"):
+        assert [ours(x, name) for x in layers] == [theirs(x, name) for x in layers]
+    with pytest.raises(NotImplementedError, match="large_enough"):
+        compat._auto_filter_for_recipe("rowwise_with_gw_hp", [])
+
+
+def test_each_name_is_also_in_the_submodule_where_torchao_has_it(peer):
+    unplaced = set(compat.__all__)
+    for submodule in pkgutil.iter_modules(compat.__path__):
+        ours, theirs = (
+            importlib.import_module(f"{each.__name__}.{submodule.name}") for each in (compat, peer)
+        )
+        for name in compat.__all__:
+            if getattr(vars(theirs).get(name), "__module__", None) == theirs.__name__:
+                assert getattr(ours, name) is getattr(compat, name)
+                unplaced.remove(name)
+    assert unplaced == set()

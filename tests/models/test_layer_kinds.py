@@ -60,6 +60,25 @@ class InheritsFunctional(CallsFunctional):
     pass
 
 
+class CastsWeight(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight.type_as(x), self.bias.type_as(x)).tanh()
+
+
+class NamesItsCast(nn.Linear):
+    def forward(self, x):
+        weight = self.weight.float()
+        weight = weight.to(dtype=x.dtype)
+        return F.linear(x, weight, self.bias.to(x.dtype)).tanh()
+
+
+class ReplacesItsCast(nn.Linear):
+    def forward(self, x):
+        weight = self.weight.to(x.dtype)
+        weight = weight.tril()
+        return F.linear(x, weight)
+
+
 class Masked(nn.Linear):
     def forward(self, x):
         return F.linear(x, self.weight.tril(), self.bias)
@@ -101,13 +120,31 @@ def test_a_subclass_compiles_to_one_graph(device, x, cls):
     assert_same(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))
 
 
+@pytest.mark.parametrize("cls", [CastsWeight, NamesItsCast])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_subclass_that_casts_its_weight_runs_in_fp8(device, x, cls, dtype):
+    layer, x = torchfp8.convert_to_float8(cls(32, 16, device=device)), x.to(dtype)
+    expected = fp8_linear(x, layer.weight.to(dtype), layer.bias.to(dtype)).tanh()
+    gradient = torch.autograd.grad(expected.sum(), layer.weight)
+    for each in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
+        assert_same(each(x), expected)
+        assert_same(torch.autograd.grad(each(x).sum(), layer.weight), gradient)
+
+
+def test_such_a_subclass_may_be_missing_from_a_scaling_state():
+    model = nn.Sequential(CastsWeight(16, 16), nn.Linear(16, 16))
+    state = torchfp8.scaling_state_dict(converted_copy(model, "delayed", skip="0"))
+    with pytest.warns(UserWarning, match="no history for 1 weight"):
+        torchfp8.load_scaling_state_dict(converted_copy(model, "delayed"), state)
+
+
 def test_only_the_layers_own_weight_is_redirected(device, x):
     layer = torchfp8.convert_to_float8(WithSidePath(32, 16, device=device))
     side = torch.randn(16, 32, device=device)
     assert_same(layer(x, side=side), (fp8_linear(x, layer.weight), F.linear(x, side)))
 
 
-@pytest.mark.parametrize("cls", [Masked, Grouped])
+@pytest.mark.parametrize("cls", [Masked, Grouped, ReplacesItsCast])
 def test_a_subclass_with_other_arithmetic_is_skipped(device, x, cls):
     model = nn.Sequential(cls(32, 32), nn.Linear(32, 32)).to(device)
     expected = model[0](x)

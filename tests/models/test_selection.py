@@ -185,3 +185,34 @@ def test_attention_may_lack_all_of_its_histories_but_not_some():
     del state["up.amax_history"]
     with pytest.raises(ValueError, match=r"up.amax_history is missing"):
         torchfp8.load_scaling_state_dict(model, state)
+
+
+def with_packed_layers(count):
+    """Ten layers and a head. compressed-tensors replaces the forward on each instance."""
+    model = named(**{f"layer{index}": 32 for index in range(10)}, lm_head=1024)
+    for layer in list(model.values())[:count]:
+        layer.forward = torch.sin
+    return model
+
+
+def test_one_warning_when_over_a_fifth_cannot_convert():
+    model = with_packed_layers(3)
+    with pytest.warns(UserWarning, match="30% of .* layer0: its forward is replaced") as caught:
+        torchfp8.convert_to_float8(torchfp8.convert_to_float8(model), "rowwise")
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_no_warning_for_a_fifth_or_for_what_the_user_chose():
+    torchfp8.convert_to_float8(with_packed_layers(2))
+    torchfp8.convert_to_float8(with_packed_layers(5), skip="layer[0-4]")
+    torchfp8.convert_to_float8(with_packed_layers(0), filter_fn=lambda _, name: name == "layer9")
+
+
+def test_stacked_weights_count_towards_the_warning(recwarn):
+    model = named(up=32)
+    model.stack = nn.Parameter(torch.empty(3, 32, 32))
+    converted_copy(model, skip="stack")
+    assert not recwarn
+    with pytest.warns(UserWarning, match="75% of .* stack: 3-D"):
+        converted_copy(model)

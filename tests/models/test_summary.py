@@ -92,3 +92,66 @@ def test_compiled_code_marks_a_site_as_it_is_traced_and_never_again():
         model[0]._float8.traced = False
         compiled(x)
     assert (model[0]._float8.traced, model[0]._float8.ran) == (False, True)
+
+
+class Block(nn.Module):
+    """As in timm's EVA-02, the branch that runs reads one layer's weight without calling it."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.proj, self.calls = nn.Linear(16, 48), nn.Linear(48, 16), False
+
+    def forward(self, x):
+        return self.proj(self.qkv(x) if self.calls else nn.functional.linear(x, self.qkv.weight))
+
+
+@pytest.mark.parametrize("compiled", ["not", "whole", "each block"])
+def test_once_it_has_run_only_what_ran_counts(compiled):
+    torch.compiler.reset()
+    model, x = converted_copy(nn.Sequential(Block(), Block())), torch.randn(4, 16).requires_grad_()
+    for module in {"not": [], "whole": [model], "each block": model}[compiled]:
+        module.compile(backend="eager", fullgraph=True)
+    with torchfp8.autocast(enabled=False):
+        model(x)
+    assert torchfp8.summary(model).fp8_share == 1
+    assert {record.ran for record in torchfp8.summary(model)} == {None}
+    model(x)
+    summary = torchfp8.summary(model)
+    assert [record.ran for record in summary] == [False, True] * 2
+    assert str(summary).splitlines()[-2:] == [
+        "Converted, but never ran in FP8: 0.qkv, 1.qkv",
+        "4 of 4 converted; 50.0% of 3,072 matrix weights ran in FP8",
+    ]
+
+
+def test_a_graph_that_another_model_compiled_is_not_taken_for_idleness():
+    torch.compiler.reset()
+    for _ in range(2):
+        model = converted_copy(nn.Sequential(Block(), nn.Linear(16, 16)))
+        model[0].compile(backend="eager")
+        model(torch.randn(4, 16))
+    assert [record.ran for record in torchfp8.summary(model)] == [None, None, True]
+
+
+def test_no_weight_leaves_the_share_by_its_name():
+    model = converted_copy(nn.Sequential(nn.Linear(16, 16)))
+    for name in ("token_mixer", "embed_projection", "unbiased"):
+        setattr(model, name, nn.Parameter(torch.empty(16, 16)))
+    assert torchfp8.summary(model).fp8_share == 0.25
+
+
+class GeluMlp(nn.Sequential):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:fuse=True")
+def test_what_was_fused_and_why_the_rest_was_not():
+    norms = (nn.RMSNorm(32), nn.RMSNorm(32), nn.LayerNorm((2, 32)))
+    model = nn.Sequential(*norms, GeluMlp(*mlp("cpu")))
+    assert "used" not in str(torchfp8.summary(converted_copy(model)))
+    summary = torchfp8.summary(converted_copy(model, fuse=True))
+    assert [record.reason is None for record in summary.fusions] == [True, True, False, False]
+    fused, norm, other = str(summary).splitlines()[-4:-1]
+    assert fused == "Fused: 2 RMSNorm, such as 0"
+    assert norm.startswith("Not fused: 1 LayerNorm, such as 2: it is not over one dimension")
+    assert other.startswith("Not fused: 1 GeluMlp, such as 3: its arithmetic is not")

@@ -53,7 +53,7 @@ def inherits_gemm(cls: Any) -> bool:
 
 
 def calls_functional_linear(cls: type) -> bool:
-    """Whether a forward of the subclass's own applies `F.linear` to `self.weight`."""
+    """Whether a forward of the subclass's own applies `F.linear` to its weight, or a cast."""
     return any(
         usage is not None and usage.applies_linear_to_weight and method is not nn.Linear.forward
         for method, usage in reached_from_forward(cls).items()

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from torchfp8._conversion import classes
 from torchfp8._conversion.names import without_torch_wrappers
 from torchfp8._conversion.roles import Role
 from torchfp8._conversion.sites import Site, sites
+from torchfp8._conversion.source import reached_from_forward
 from torchfp8._recipe import LONGEST_HISTORY
 from torchfp8._state.history import OPERANDS, AmaxState
 from torchfp8._state.site_state import SiteState
@@ -118,7 +120,9 @@ def _restore(layer: SiteState, histories: Mapping[str, Tensor]) -> None:
 def _is_recent(site: Site) -> bool:
     """Whether the default converts it, and that of the first release, with this format, did not."""
     owners = (site.module, *(parent for parent, _ in site.parents))
-    return any(isinstance(owner, nn.MultiheadAttention) for owner in owners)
+    usages = reached_from_forward(classes.original_class(site.module)).values()
+    casts_its_weight = any(usage and usage.passes_weight_indirectly for usage in usages)
+    return casts_its_weight or any(isinstance(owner, nn.MultiheadAttention) for owner in owners)
 
 
 def _warn(unconverted: list[str], unsaved: set[str]) -> None:

@@ -59,9 +59,16 @@ def is_wanted(site: Site, filter_fn: Filter | None) -> bool:
     return all(filter_fn(module, name) for name in given)
 
 
-def skipped_by(skip: str | Iterable[str], model: nn.Module, sites: Sequence[Site]) -> set[Site]:
-    """The sites that the patterns name. Each pattern must name some matrix weight."""
+def as_patterns(skip: str | Iterable[str]) -> list[str]:
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f'skip holds {pattern!r}. Pass names or globs, such as ["k_proj"].')
+    return patterns
+
+
+def skipped_by(patterns: Sequence[str], model: nn.Module, sites: Sequence[Site]) -> set[Site]:
+    """The sites that the patterns name. Each pattern must name some matrix weight."""
     if not patterns:
         return set()
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -74,8 +81,6 @@ def skipped_by(skip: str | Iterable[str], model: nn.Module, sites: Sequence[Site
     others = spellings(name for name, x in parameters if nn.parameter.is_lazy(x) or x.dim() > 1)
     skipped = set()
     for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f'skip holds {pattern!r}. Pass names or globs, such as ["k_proj"].')
         found = {site for site in sites if any(names.matches(pattern, x) for x in known[site])}
         if not pattern or not (found or any(names.matches(pattern, x) for x in others)):
             parts = {part for name in others for part in name.split(".")}

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
+from torchfp8._nn.linear import CAST_METHODS
+
 # An attribute path from `self`: ("proj", "weight") is `self.proj.weight`, and () is `self`.
 Path = tuple[str, ...]
 
@@ -23,10 +25,29 @@ class Usage(ast.NodeVisitor):
     #: The global functions that it gives `self` as their first argument.
     helpers: set[str] = field(default_factory=set)
     applies_linear_to_weight: bool = False
+    #: Whether the weight reaches `F.linear` through a cast or a local name.
+    passes_weight_indirectly: bool = False
+    #: The local names that hold the weight or a cast of it, so far in the method.
+    weight_names: set[str] = field(default_factory=set)
+
+    def is_weight(self, node: ast.expr) -> bool:
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            return node.func.attr in CAST_METHODS and self.is_weight(node.func.value)
+        return ast.unparse(node) in (f"{self.self_name}.weight", *self.weight_names)
+
+    def visit_Assign(self, node: ast.Assign) -> None:
+        bound = {target.id for target in node.targets if isinstance(target, ast.Name)}
+        holders = bound if self.is_weight(node.value) else set()
+        self.visit(node.value)
+        for target in node.targets:
+            self.visit(target)
+        self.weight_names |= holders
 
     def visit_Name(self, node: ast.Name) -> None:
         if node.id == self.self_name:
             self.paths.add(())
+        if not isinstance(node.ctx, ast.Load):
+            self.weight_names.discard(node.id)
 
     def visit_Attribute(self, node: ast.Attribute) -> None:
         root: ast.expr = node
@@ -53,6 +74,8 @@ class Usage(ast.NodeVisitor):
         takes_weight = any(ast.unparse(w) == f"{self.self_name}.weight" for w in weights)
         if (is_linear and takes_weight) or callee[-2:] == ["Linear", "forward"]:
             self.applies_linear_to_weight = True
+        elif is_linear and any(map(self.is_weight, weights)):
+            self.applies_linear_to_weight = self.passes_weight_indirectly = True
         takes_self = bool(node.args) and ast.unparse(node.args[0]) == self.self_name
         if takes_self and isinstance(node.func, ast.Name):
             self.helpers.add(node.func.id)

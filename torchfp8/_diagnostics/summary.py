@@ -1,23 +1,24 @@
 """Reports which of a model's matrix weights run in FP8."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from torchfp8._conversion import classes, sharing
+from torchfp8._conversion.coverage import bare_matrices, bare_matrix_reason
 from torchfp8._conversion.selection import default_exclusion, obstacle
 from torchfp8._conversion.sites import Site, sites
+from torchfp8._diagnostics.fused import FusionRecord, fusion_lines, fusion_records
 from torchfp8._diagnostics.notes import notes_by_site
-from torchfp8._diagnostics.table import display_name, format_table
+from torchfp8._diagnostics.runs import have_run
+from torchfp8._diagnostics.table import display_name, format_table, some_names
 from torchfp8._native import _C
 from torchfp8._recipe import GEMM_NAMES, fp8_gemms
 
 HIGH_PRECISION = "high precision"
-# Their weights have two or three dimensions but enter no linear layer's GEMM.
-NOT_MATRICES = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.ConvTranspose1d, nn.LayerNorm)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class LayerRecord:
         gather: How FSDP2 gathers the weight, under `fsdp_all_gather=True`.
         shares_in: The class within whose forward it shares casts with other layers, or None.
         notes: What else there is to know about how it runs.
+        ran: Whether it has run in FP8. None if it is not converted, or the model has not run.
     """
 
     name: str
@@ -44,6 +46,7 @@ class LayerRecord:
     gather: str | None = None
     shares_in: str | None = None
     notes: tuple[str, ...] = ()
+    ran: bool | None = None
 
     @property
     def converted(self) -> bool:
@@ -63,6 +66,8 @@ class Summary(Sequence[LayerRecord]):
     records: tuple[LayerRecord, ...]
     fp8_weights: int
     matrix_weights: int
+    #: Under `fuse=True`, each norm and MLP.
+    fusions: tuple[FusionRecord, ...] = ()
 
     @property
     def fp8_share(self) -> float:
@@ -76,45 +81,56 @@ class Summary(Sequence[LayerRecord]):
 
     def __repr__(self) -> str:
         table = format_table(("layer", "kind", "shape", "recipe", "route", "note"), map(_row, self))
-        return (
-            f"{table}\n{sum(record.converted for record in self)} of {len(self)} converted; "
-            f"{self.fp8_share:.1%} of {self.matrix_weights:,} matrix weights in FP8"
+        lines = [table, *fusion_lines(self.fusions)]
+        if idle := [record.name for record in self if record.converted and record.ran is False]:
+            lines.append(f"Converted, but never ran in FP8: {some_names(idle)}")
+        has_run = any(record.ran for record in self)
+        lines.append(
+            f"{sum(record.converted for record in self)} of {len(self)} converted; "
+            f"{self.fp8_share:.1%} of {self.matrix_weights:,} matrix weights "
+            f"{'ran in' if has_run else 'in'} FP8"
         )
+        return "\n".join(lines)
 
 
 def summary(model: nn.Module) -> Summary:
     """Each layer's shape, recipe and route, or the reason why it is skipped.
 
-    Print the result, iterate over its records, or read its `fp8_share`.
+    Once the model has run, `fp8_share` counts only the layers that ran in FP8.
+
+    Example:
+        torchfp8.convert_to_float8(model)(batch)
+        print(torchfp8.summary(model))
+        assert torchfp8.summary(model).fp8_share > 0.8
     """
-    entries = list(_entries(model))
+    found = sites(model)
+    entries = _entries(model, found)
+    asked_to_fuse = any(site.state and site.state.asked_to_fuse for site in found)
     # A shared weight counts once, and as FP8 only if all of its layers are.
     sizes = {id(weight): math.prod(record.shape) for record, weight in entries}
-    uncovered = {id(weight) for record, weight in entries if record.route is None}
+    uncovered = {
+        id(weight) for record, weight in entries if not record.route or record.ran is False
+    }
     return Summary(
         tuple(record for record, _ in entries),
         fp8_weights=sum(size for key, size in sizes.items() if key not in uncovered),
         matrix_weights=sum(sizes.values()),
+        fusions=tuple(fusion_records(model)) if asked_to_fuse else (),
     )
 
 
-def _entries(model: nn.Module) -> Iterator[tuple[LayerRecord, object]]:
+def _entries(model: nn.Module, found: list[Site]) -> list[tuple[LayerRecord, object]]:
     """Each record in the model's order, with the object that identifies its weight."""
-    by_module: dict[int, list[Site]] = {}
-    notes = notes_by_site(model, sites(model))
-    for site in notes:
-        by_module.setdefault(id(site.module), []).append(site)
-    listed = {id(x) for own in by_module.values() for site in own for x in site.stored_weights()}
+    by_module: dict[nn.Module, list[tuple[LayerRecord, object]]] = {x: [] for x in model.modules()}
+    notes, ran = notes_by_site(model, found), have_run(model, found)
     sharing_parents = sharing.sharing_parents(model)
-    for prefix, module in model.named_modules():
-        for site in by_module.get(id(module), ()):
-            record = _site_record(site, sharing_parents.get(id(module)))
-            record = replace(record, notes=tuple(notes[site]))
-            yield record, next(iter(site.stored_weights()), module)
-        for name, parameter in module.named_parameters(prefix, recurse=False):
-            if id(parameter) not in listed and _is_matrix(module, name, parameter):
-                listed.add(id(parameter))
-                yield _parameter_record(module, name, parameter), parameter
+    for site in found:
+        record = _site_record(site, sharing_parents.get(id(site.module)))
+        record = replace(record, notes=tuple(notes[site]), ran=ran.get(site))
+        by_module[site.module].append((record, next(iter(site.stored_weights()), site.module)))
+    for module, name, parameter in bare_matrices(model, found):
+        by_module[module].append((_parameter_record(module, name, parameter), parameter))
+    return [entry for own in by_module.values() for entry in own]
 
 
 def _site_record(site: Site, sharing_parent: str | None) -> LayerRecord:
@@ -137,24 +153,9 @@ def _site_record(site: Site, sharing_parent: str | None) -> LayerRecord:
     )
 
 
-def _is_matrix(module: nn.Module, name: str, parameter: Tensor) -> bool:
-    own_name = name.rpartition(".")[2]
-    return (
-        not isinstance(module, NOT_MATRICES)
-        and not nn.parameter.is_lazy(parameter)
-        and parameter.dim() in (2, 3)
-        and min(parameter.shape[-2:]) > 1
-        and not any(word in own_name for word in ("emb", "bias", "token", "pos_"))
-    )
-
-
 def _parameter_record(module: nn.Module, name: str, parameter: Tensor) -> LayerRecord:
-    if parameter.dim() == 3:
-        reason = "3-D weights, such as those of experts, are not covered"
-    else:
-        reason = "it is a bare parameter, not a linear layer"
     kind = classes.original_class(module).__name__
-    return LayerRecord(name, kind, tuple(parameter.shape), reason=reason)
+    return LayerRecord(name, kind, tuple(parameter.shape), reason=bare_matrix_reason(parameter))
 
 
 def _row(record: LayerRecord) -> tuple[str, ...]:
@@ -163,6 +164,8 @@ def _row(record: LayerRecord) -> tuple[str, ...]:
     notes += [f"{gemm} in {route}" for gemm, route in routes if route == HIGH_PRECISION]
     if len(set(record.routes.values()) - {HIGH_PRECISION}) > 1:
         notes += [f"{gemm}: {route}" for gemm, route in routes if route != HIGH_PRECISION]
+    if record.converted and record.ran is False:
+        notes.append("never ran in FP8")
     if record.gather:
         notes.append(record.gather)
     if record.shares_in:

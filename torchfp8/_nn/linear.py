@@ -17,6 +17,9 @@ from torchfp8._state.site_state import SiteState, attribute_for, states_of
 from torchfp8._torch_compat import FSDP_MARK
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# The methods by which a subclass may cast its weight on the way to `F.linear`.
+CAST_METHODS = ("to", "type", "type_as", "float", "half", "bfloat16")
+_CASTS = tuple(getattr(Tensor, name) for name in CAST_METHODS)
 #: For a wrapper that is given only parameters to find their modules.
 CONVERTED_MODULES: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -32,6 +35,12 @@ class Converted(nn.Module):
         return f"{super().extra_repr()}, recipe={self.recipe.name}"
 
     def __setattr__(self, name: str, value: Any) -> None:
+        is_torchaos = isinstance(value, Tensor) and type(value).__module__.startswith("torchao.")
+        if is_torchaos and attribute_for(name) in vars(self):
+            raise TypeError(
+                f"an FP8 training layer cannot take a {type(value).__name__} as its {name}. "
+                "Call torchfp8.convert_from_float8(model) first, and then torchao's quantize_."
+            )
         # This is how FSDP2 shards a weight.
         if is_dtensor(value) and (state := vars(self).get(attribute_for(name))) is not None:
             state.parallel.on_new_weight(self, value)
@@ -88,7 +97,13 @@ class ConvertedLinear(Converted):
 
 
 class Float8Linear(ConvertedLinear, nn.Linear):
-    """An `nn.Linear` whose GEMMs run in FP8. Its parameters stay in high precision."""
+    """An `nn.Linear` whose GEMMs run in FP8. Its parameters stay in high precision.
+
+    Example:
+        layer = torchfp8.Float8Linear(4096, 4096, bias=False, recipe="rowwise")
+        output = layer(torch.randn(8, 4096))
+        output.sum().backward()
+    """
 
     def __init__(
         self,
@@ -126,7 +141,7 @@ class Conv1DForward(ConvertedLinear):
 
 
 class RedirectedForward(ConvertedLinear):
-    """Runs a subclass's own forward, with `F.linear` on its weight computed in FP8."""
+    """Runs a subclass's own forward, with `F.linear` on its weight or a cast of it in FP8."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with _RedirectLinear(self):
@@ -137,11 +152,18 @@ class _RedirectLinear(TorchFunctionMode):
     def __init__(self, layer: ConvertedLinear) -> None:
         super().__init__()
         self.layer = layer
+        self.casts: list[Tensor] = []
+
+    def is_weight(self, x: object) -> bool:
+        return x is self.layer.weight or any(x is cast for cast in self.casts)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is F.linear and (args[1] if args[1:] else kwargs["weight"]) is self.layer.weight:
-            func = self.layer._float8_linear
-        return func(*args, **kwargs)
+        if func is F.linear and self.is_weight(args[1] if args[1:] else kwargs["weight"]):
+            return self.layer._float8_linear(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if func in _CASTS and self.is_weight(args[0]) and isinstance(result, Tensor):
+            self.casts.append(result)
+        return result

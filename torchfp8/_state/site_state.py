@@ -89,6 +89,8 @@ class SiteState:
 
     #: torchfp8.distributed sets this, so that the layers below it need not import it.
     make_parallel: ClassVar[Callable[[SiteState], Parallel]]
+    #: Whether `summary` owes an account of what was fused.
+    asked_to_fuse = False
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         self.set_recipe(recipe, device)

@@ -4,6 +4,7 @@ import importlib as _importlib
 
 # Each public name, and the module that defines it.
 _HOMES = {
+    "Float8Callback": "_callback",
     "ScalingState": "_accelerate",
 }
 __all__ = sorted(_HOMES)

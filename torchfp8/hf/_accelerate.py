@@ -1,5 +1,6 @@
 """Delayed scaling's histories as one object, for checkpoints that only one rank writes."""
 
+import sys
 from collections.abc import Mapping, Sequence
 
 import torch.distributed as dist
@@ -22,6 +23,7 @@ class ScalingState:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+        refuse_accelerates_fp8()
         self.model = model
 
     def state_dict(self) -> dict[str, list[dict[str, Tensor]]]:
@@ -29,7 +31,8 @@ class ScalingState:
         by_rank = [scaling_state_dict(self.model)] * _world_size()
         if len(by_rank) > 1:
             dist.all_gather_object(by_rank, by_rank[0])
-        return {BY_RANK: by_rank}
+        # Ranks that share their histories hold one object, which is then written once.
+        return {BY_RANK: [by_rank[0] if _are_equal(x, by_rank[0]) else x for x in by_rank]}
 
     def load_state_dict(self, state: Mapping[str, Sequence[Mapping[str, Tensor]]]) -> None:
         """With another number of ranks than was saved, all start from rank 0's."""
@@ -41,6 +44,20 @@ class ScalingState:
         by_rank = state[BY_RANK]
         rank = dist.get_rank() if len(by_rank) == _world_size() > 1 else 0
         load_scaling_state_dict(self.model, by_rank[rank])
+
+
+def refuse_accelerates_fp8() -> None:
+    state = sys.modules.get("accelerate.state")
+    if state and state.is_initialized() and state.AcceleratorState().mixed_precision == "fp8":
+        raise ValueError(
+            'Accelerate has mixed_precision="fp8", which would replace torchfp8\'s layers with '
+            'another library\'s. Use "bf16" in its config, in `accelerate launch` and in '
+            "ACCELERATE_MIXED_PRECISION."
+        )
+
+
+def _are_equal(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
+    return first.keys() == second.keys() and all(first[key].equal(second[key]) for key in first)
 
 
 def _world_size() -> int:

@@ -1,29 +1,14 @@
-"""The names of `torchao.float8`, translated to torchfp8's. torchao need not be installed."""
+"""torchao's configuration, and the recipe that it stands for."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
 
-import torchfp8
-from torchfp8._convert import Model
 from torchfp8._recipe import GEMM_NAMES, Gemm, Recipe
 from torchfp8._scaling import Scaling
-
-__all__ = [
-    "CastConfig",
-    "Float8GemmConfig",
-    "Float8LinearConfig",
-    "Float8LinearRecipeName",
-    "ScalingGranularity",
-    "ScalingType",
-    "convert_to_float8_training",
-    "precompute_float8_dynamic_scale_for_fsdp",
-]
 
 # For each GEMM, the fields that configure A and B.
 _CAST_FIELDS = {
@@ -98,7 +83,7 @@ class Float8LinearConfig:
                 dtype = torch.float8_e5m2 if main.endswith("output") else torch.float8_e4m3fn
                 cast = replace(cast, target_dtype=dtype)
             object.__setattr__(self, name, cast)
-        _recipe_of(self)  # A config that has no translation fails where it is written.
+        recipe_of(self)  # A config that has no translation fails where it is written.
 
     @staticmethod
     def from_recipe_name(recipe_name: Float8LinearRecipeName | str) -> Float8LinearConfig:
@@ -126,42 +111,16 @@ class Float8LinearConfig:
         )
 
 
-def convert_to_float8_training(
-    module: Model,
-    *,
-    module_filter_fn: Callable[[nn.Module, str], bool] | None = None,
-    config: Float8LinearConfig | None = None,
-) -> Model:
-    """`convert_to_float8` with torchao's choice of layers: every `nn.Linear` the filter passes."""
-    if config is None:
-        config = Float8LinearConfig()
-    if not hasattr(config, "cast_config_input"):
+def checked(config: Float8LinearConfig | None) -> Float8LinearConfig:
+    """None is the default config. torchao's own config objects pass too."""
+    if config is not None and not hasattr(config, "cast_config_input"):
         raise TypeError(
             f"config is {config!r}. Pass a Float8LinearConfig, or use torchfp8.convert_to_float8."
         )
-
-    def is_chosen(layer: nn.Module, name: str) -> bool:
-        # MultiheadAttention never calls this class of layer, so under torchao it is not FP8.
-        if type(layer).__name__.endswith("NonDynamicallyQuantizableLinear"):
-            return False
-        return isinstance(layer, nn.Linear) and (
-            module_filter_fn is None or module_filter_fn(layer, name)
-        )
-
-    return torchfp8.convert_to_float8(
-        module,
-        _recipe_of(config),
-        filter_fn=is_chosen,
-        fsdp_all_gather=config.enable_fsdp_float8_all_gather,
-    )
+    return Float8LinearConfig() if config is None else config
 
 
-def precompute_float8_dynamic_scale_for_fsdp(module: nn.Module) -> None:
-    """The same as `torchfp8.precompute_scales`."""
-    torchfp8.precompute_scales(module)
-
-
-def _recipe_of(config: Float8LinearConfig) -> Recipe:
+def recipe_of(config: Float8LinearConfig) -> Recipe:
     output, grad_input, grad_weight = (_gemm_of(config, name) for name in GEMM_NAMES)
     return Recipe(output, grad_input, grad_weight)
 

@@ -1,0 +1,185 @@
+"""Float8Callback and ScalingState, in the real Trainer, SFTTrainer and Accelerate."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from torch import nn
+
+import torchfp8
+
+transformers = pytest.importorskip("transformers")
+accelerate = pytest.importorskip("accelerate")
+
+DELAYED = torchfp8.Recipe.delayed(amax_history_len=4)
+TOKENS = torch.randint(3, 64, (8, 12), generator=torch.Generator().manual_seed(0)).tolist()
+ROWS = [{"input_ids": row, "labels": row} for row in TOKENS]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    """Its state is one for the process, and refuses another precision."""
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    yield
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "vocab_size": 64}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1))
+
+
+def settings(folder, device, **options):
+    usual = {"max_steps": 4, "save_steps": 2, "learning_rate": 1e-2, "report_to": []}
+    usual |= {"per_device_train_batch_size": 4, "use_cpu": device == "cpu", "disable_tqdm": True}
+    return {"output_dir": folder, **usual, **options}
+
+
+def trainer(folder, device, *callbacks, **options):
+    arguments = transformers.TrainingArguments(**settings(folder, device, **options))
+    return transformers.Trainer(llama(), arguments, train_dataset=ROWS, callbacks=list(callbacks))
+
+
+def fp8(recipe=DELAYED, **options):
+    return torchfp8.hf.Float8Callback(recipe, **options)
+
+
+def are_same(first, second):
+    return all(map(torch.equal, first.parameters(), second.parameters()))
+
+
+def ran(model):
+    return [record.name for record in torchfp8.summary(model) if record.ran]
+
+
+class SavesUnannounced(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_save = state.global_step == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "later"),
+    [
+        ({"bf16": True, "gradient_checkpointing": True, "gradient_accumulation_steps": 2}, []),
+        ({"save_strategy": "epoch", "restore_callback_states_from_checkpoint": True}, []),
+        ({"save_strategy": "no"}, [SavesUnannounced]),
+    ],
+)
+def test_a_run_resumed_from_a_moved_checkpoint_is_identical(device, tmp_path, options, later):
+    whole = trainer(tmp_path / "whole", device, fp8(), *later, **options)
+    whole.train()
+    moved = shutil.move(tmp_path / "whole/checkpoint-2", tmp_path / "moved")
+    resumed = trainer(tmp_path / "resumed", device, fp8(), **options)
+    resumed.train(resume_from_checkpoint=str(moved))
+    assert are_same(resumed.model, whole.model)
+
+
+def test_a_checkpoint_without_histories_warns_and_drifts(device, tmp_path):
+    whole = trainer(tmp_path, device, fp8())
+    whole.train()
+    path = tmp_path / "checkpoint-2/trainer_state.json"
+    state = json.loads(path.read_text())
+    del state["stateful_callbacks"]["torchfp8.scaling"]
+    path.write_text(json.dumps(state))
+    resumed = trainer(tmp_path, device, fp8())
+    with pytest.warns(UserWarning, match="no delayed histories"):
+        resumed.train(resume_from_checkpoint=str(path.parent))
+    assert not are_same(resumed.model, whole.model)
+
+
+def test_it_converts_before_training_and_reports(device, tmp_path, capsys):
+    callback = fp8("rowwise", skip=["k_proj"], fuse=True, monitor_every=2)
+    watched = trainer(tmp_path, device, callback, save_strategy="no")
+    assert sum(record.recipe == "rowwise" for record in torchfp8.summary(watched.model)) == 6
+    watched.train()
+    printed = capsys.readouterr().out
+    assert (printed.count("matrix weights ran in FP8"), printed.count("skip=[")) == (1, 2)
+    logged = [x for x in watched.state.log_history if "fp8/model.layers.0.mlp.up_proj/effect" in x]
+    assert [each["step"] for each in logged] == [2, 4]
+    assert len(callback.report) == 6 * 3
+
+    callback = fp8("rowwise", skip=["k_proj"], fuse=True, log_summary=False)
+    quiet = trainer(tmp_path, device, callback, save_strategy="no")
+    quiet.train()
+    assert "FP8" not in capsys.readouterr().out
+    assert are_same(quiet.model, watched.model)
+
+
+def test_a_model_that_model_init_makes_is_converted(device, tmp_path):
+    arguments = transformers.TrainingArguments(**settings(tmp_path, device, max_steps=1))
+    made = transformers.Trainer(None, arguments, None, ROWS, model_init=llama, callbacks=[fp8()])
+    made.train()
+    assert len(ran(made.model)) == 7
+
+
+def test_accelerates_own_fp8_is_refused(tmp_path, monkeypatch):
+    pytest.importorskip("torchao")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp8")
+    with pytest.raises(ValueError, match="would replace torchfp8's layers"):
+        trainer(tmp_path, "cpu", fp8())
+    with pytest.raises(ValueError, match="would replace torchfp8's layers"):
+        torchfp8.hf.ScalingState(nn.Linear(16, 16))
+
+
+def test_bad_arguments_are_refused_at_once():
+    with pytest.raises(TypeError, match=r"no option 'fused'.*'fuse'"):
+        fp8(fused=True)
+    with pytest.raises(ValueError, match="monitor_every is 0"):
+        fp8(monitor_every=0)
+    with pytest.raises(ValueError, match="rowwise"):
+        fp8("row")
+
+
+def test_sft_with_lora_resumes_identically(device, tmp_path):
+    trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
+    words = pytest.importorskip("tokenizers").models.WordLevel({f"w{i}": i for i in range(64)})
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=pytest.importorskip("tokenizers").Tokenizer(words),
+        eos_token="w2",
+        pad_token="w0",
+    )
+
+    def run(checkpoint=None):
+        sft = trl.SFTTrainer(
+            llama(),
+            trl.SFTConfig(**settings(str(tmp_path), device)),
+            train_dataset=datasets.Dataset.from_dict({"input_ids": TOKENS}),
+            processing_class=tokenizer,
+            peft_config=peft.LoraConfig(r=16, target_modules="all-linear"),
+            callbacks=[fp8()],
+        )
+        sft.train(resume_from_checkpoint=checkpoint)
+        return sft.model
+
+    whole = run()
+    assert [name.rpartition(".")[2] for name in ran(whole)] == ["base_layer"] * 7
+    assert are_same(run(str(tmp_path / "checkpoint-2")), whole)
+
+
+def test_plain_accelerate_resumes_identically(device, tmp_path):
+    def start():
+        accelerator = accelerate.Accelerator(cpu=device == "cpu")
+        model = torchfp8.convert_to_float8(llama(), DELAYED)
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-2))
+        accelerator.register_for_checkpointing(torchfp8.hf.ScalingState(model))
+
+        def train(rows):
+            for tokens in torch.tensor(rows, device=device).split(2):
+                accelerator.backward(model(tokens, labels=tokens).loss)
+                optimizer.step()
+                optimizer.zero_grad()
+            return model
+
+        return accelerator, train
+
+    accelerator, train = start()
+    train(TOKENS[:4])
+    accelerator.save_state(tmp_path)
+    whole = train(TOKENS[4:])
+    accelerator, train = start()
+    accelerator.load_state(tmp_path)
+    assert are_same(train(TOKENS[4:]), whole)
+    with pytest.raises(ValueError, match="in the order"):
+        torchfp8.hf.ScalingState(whole).load_state_dict({"step": 1})

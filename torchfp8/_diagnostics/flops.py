@@ -1,0 +1,14 @@
+"""Has torch's FlopCounterMode count the operators that multiply matrices."""
+
+import math
+from collections.abc import Sequence
+
+from torch.utils.flop_counter import register_flop_formula
+
+from torchfp8._native import ops
+
+
+@register_flop_formula(ops.scaled_mm)
+def _scaled_mm(a: Sequence[int], *args: object, out_shape: Sequence[int], **kwargs: object) -> int:
+    """Tensors come as their shapes. The summed side is known only as padded to 16."""
+    return 2 * math.prod(out_shape) * a[-1]

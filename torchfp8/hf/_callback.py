@@ -1,0 +1,167 @@
+"""FP8 in transformers' Trainer, and in the trainers that derive from it."""
+
+import base64
+import inspect
+import io
+import warnings
+import weakref
+import zlib
+from contextlib import ExitStack
+from pathlib import Path
+from typing import cast
+
+import torch
+from torch import nn
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from torchfp8._conversion.sites import converted_sites
+from torchfp8._convert import convert_to_float8
+from torchfp8._diagnostics.monitor import monitor
+from torchfp8._diagnostics.report import Report
+from torchfp8._diagnostics.summary import summary
+from torchfp8._recipe import Recipe, as_recipe
+from torchfp8.hf._accelerate import ScalingState, refuse_accelerates_fp8
+
+# Note [Histories in the Trainer's state]
+# A callback is never told which checkpoint is resumed, but it is given that checkpoint's
+# TrainerState. So the histories travel in it, under this key of `stateful_callbacks`. They are not
+# an ExportableState, which only rank 0 is asked for, and which may be rebuilt from JSON arguments.
+STATE_KEY = "torchfp8.scaling"
+
+
+class Float8Callback(TrainerCallback):
+    """Converts the Trainer's model before it is wrapped, and checkpoints its delayed histories.
+
+    Args:
+        recipe: A preset's name or a `Recipe`.
+        log_summary: Whether to print `torchfp8.summary` after the first step.
+        monitor_every: Prints `torchfp8.monitor`'s report of every step that is a multiple of this,
+            adds each layer's effect to `state.log_history`, and keeps the last one in `report`.
+        conversion: Any other argument of `convert_to_float8`.
+
+    Example:
+        callback = torchfp8.hf.Float8Callback("rowwise", fuse=True)
+        trainer = Trainer(model, arguments, train_dataset=data, callbacks=[callback])
+        trainer.train()
+    """
+
+    def __init__(
+        self,
+        recipe: str | Recipe = "tensorwise",
+        *,
+        log_summary: bool = True,
+        monitor_every: int | None = None,
+        **conversion: object,
+    ) -> None:
+        known = list(inspect.signature(convert_to_float8).parameters)[2:]
+        if unknown := [name for name in conversion if name not in known]:
+            raise TypeError(f"convert_to_float8 has no option {unknown[0]!r}. It has {known}.")
+        if monitor_every is not None and (type(monitor_every) is not int or monitor_every < 1):
+            raise ValueError(f"monitor_every is {monitor_every!r}. Pass 1 or more steps, or None.")
+        self.recipe, self.conversion = as_recipe(recipe), conversion
+        self.log_summary, self.monitor_every = log_summary, monitor_every
+        self.report: Report | None = None
+        self._converted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._monitoring, self._owes_summary = ExitStack(), False
+
+    def on_init_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
+    ) -> None:
+        self._convert(_model(given))
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
+    ) -> None:
+        self._monitoring.close()  # An earlier run may have been interrupted in a step.
+        model = _model(given)
+        self._convert(model)  # `model_init` has made a new one, or `add_callback` came after.
+        self._owes_summary = self.log_summary
+        saved = _stateful(state).pop(STATE_KEY, None)
+        if state.global_step == 0 or not _has_histories(model):
+            return
+        if saved is None or saved["step"] != state.global_step:
+            warnings.warn(
+                "This checkpoint holds no delayed histories, so scaling starts afresh and the run "
+                "will differ slightly from one that never stopped.",
+                stacklevel=2,
+            )
+            return
+        data = io.BytesIO(zlib.decompress(base64.b64decode(str(saved["histories"]))))
+        ScalingState(model).load_state_dict(torch.load(data, weights_only=True))
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
+    ) -> None:
+        if self._monitors(state.global_step + 1):
+            self.report = self._monitoring.enter_context(monitor(_model(given)))
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
+    ) -> None:
+        self._monitoring.close()
+        if self._owes_summary and state.is_world_process_zero:
+            print(summary(_model(given)), flush=True)
+        self._owes_summary = False
+        if self.report is not None and self._monitors(state.global_step):
+            effects = {k: x for k, x in self.report.as_dict().items() if k.endswith("/effect")}
+            state.log_history.append({**effects, "step": state.global_step})
+            if state.is_world_process_zero:
+                print(f"FP8 at step {state.global_step}:\n{self.report}", flush=True)
+        if control.should_save:
+            _attach_histories(state, _model(given))
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
+    ) -> None:
+        if control.should_save:
+            _attach_histories(state, _model(given))
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
+    ) -> None:
+        # A later callback, or a new best metric, decides on a checkpoint without notice.
+        if _attach_histories(state, _model(given)) and args.should_save:
+            folder = Path(args.output_dir or "", f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+            if folder.is_dir():
+                state.save_to_json(str(folder / TRAINER_STATE_NAME))
+        _stateful(state).pop(STATE_KEY, None)
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
+    ) -> None:
+        self._monitoring.close()
+
+    def _convert(self, model: nn.Module) -> None:
+        refuse_accelerates_fp8()
+        if model not in self._converted:
+            convert_to_float8(model, self.recipe, **self.conversion)  # type: ignore[arg-type]
+            self._converted.add(model)
+
+    def _monitors(self, step: int) -> bool:
+        return self.monitor_every is not None and step % self.monitor_every == 0
+
+
+def _model(given: dict[str, object]) -> nn.Module:
+    return cast(nn.Module, given["model"])
+
+
+def _stateful(state: TrainerState) -> dict[str, dict[str, object]]:
+    return cast("dict[str, dict[str, object]]", state.stateful_callbacks)
+
+
+def _has_histories(model: nn.Module) -> bool:
+    return any(state.amax_states() for _, state in converted_sites(model))
+
+
+def _attach_histories(state: TrainerState, model: nn.Module) -> bool:
+    """Whether this step's had to be added. See Note [Histories in the Trainer's state]."""
+    is_current = _stateful(state).get(STATE_KEY, {}).get("step") == state.global_step
+    if is_current or not _has_histories(model):
+        return False
+    data = io.BytesIO()
+    torch.save(ScalingState(model).state_dict(), data)
+    text = base64.b64encode(zlib.compress(data.getvalue())).decode("ascii")
+    _stateful(state)[STATE_KEY] = {"step": state.global_step, "histories": text}
+    return True
