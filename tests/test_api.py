@@ -85,6 +85,7 @@ def surface():
 
 
 def test_the_public_names_and_signatures():
+    pytest.importorskip("transformers")
     pytest.importorskip("lightning")
     assert list(surface()) == PINNED.read_text(encoding="utf-8").splitlines()
 

@@ -9,6 +9,15 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+OPTIONAL = (
+    "accelerate",
+    "lightning",
+    "matplotlib",
+    "peft",
+    "safetensors",
+    "torchao",
+    "transformers",
+)
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
 
@@ -34,7 +43,7 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
         try:
             exec(compile(source, str(page), "exec"), vars(module))
         except ModuleNotFoundError as error:
-            if error.name not in ("lightning", "peft", "safetensors", "torchao", "transformers"):
+            if error.name not in OPTIONAL:
                 raise
             pytest.skip(f"needs {error.name}")
 

@@ -57,6 +57,11 @@ def assert_data_parallel_parity(
         group: The ranks whose gradients are averaged. By default, all.
         precompute: Whether `precompute_scales` follows each step.
         tolerance: The largest error allowed.
+
+    Example:
+        torchfp8.convert_to_float8(model, fsdp_all_gather=True)
+        batches = [torch.randn(8, 64) for _ in range(3)]
+        assert_data_parallel_parity(model, fully_shard, batches, lambda m, x: m(x).square().mean())
     """
     parallel = _parallel_copy(model, parallelize)
     reference = _Reference(model, mp_policy or MixedPrecisionPolicy(), group)
@@ -105,6 +110,11 @@ def assert_tensor_parallel_parity(
         sequence_dim: For sequence parallelism, the dimension along which the parallel model's
             input and output are divided.
         tolerance: The largest error allowed.
+
+    Example:
+        plan = {"up": Float8ColwiseParallel(), "down": Float8RowwiseParallel()}
+        parallelize = lambda model: parallelize_module(model, mesh, plan)
+        assert_tensor_parallel_parity(torchfp8.convert_to_float8(mlp), parallelize, x, mesh)
     """
 
     def own_part(x: Any) -> Any:

@@ -1,4 +1,5 @@
 import importlib
+import json
 import re
 from pathlib import Path
 
@@ -59,3 +60,22 @@ def test_bad_options_are_refused(finetune, arguments, capfd, options, message):
     with pytest.raises(SystemExit):
         finetune([*arguments, *options])
     assert message in capfd.readouterr().err
+
+
+def test_the_benchmark_compares_a_pretrained_model_with_its_conversions(
+    arguments, device, tmp_path
+):
+    from benchmarks import __main__, pretrained
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments[0])
+    options = ["--model", arguments[0], "--recipe", "rowwise", "--device", device]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pretrained, "read_text", lambda: tokenizer.decode(list(range(32)) * 8))
+        assert __main__.main(["--section", "pretrained", *options, "--out", str(tmp_path)]) == 0
+    rows = json.loads((tmp_path / "results.json").read_text())["measurements"]
+    kl, cosine = (
+        {row["rival"]: row["value"] for row in rows if row["table"] == table}
+        for table in (pretrained.KL, pretrained.COSINE)
+    )
+    assert 0 < kl["rowwise"] < kl["rowwise, head too"] < 0.01
+    assert 0.98 < cosine["rowwise, head too"] < cosine["rowwise"] < 1

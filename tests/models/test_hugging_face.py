@@ -199,3 +199,10 @@ def test_other_adapters_are_skipped_but_saved_modules_convert():
     assert adapters
     assert all(adapters)
     assert any(name.endswith("o_proj.modules_to_save.default") for name in converted_names(model))
+
+
+def test_a_head_that_the_fused_loss_multiplies_has_run():
+    model = converted_copy(build("llama", "cpu").train(), filter_fn=lambda *_: True, fuse_loss=True)
+    model(**batch("llama", "cpu"))
+    summary = torchfp8.summary(model)
+    assert (summary.fp8_share, summary[-1].notes) == (1, ("fused with the loss",))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import nn
 
+from torchfp8._conversion import fused_loss
 from torchfp8._conversion.scaling_state import unused_histories
 from torchfp8._conversion.sites import Site
 
@@ -15,7 +16,13 @@ def _unused_history(model: nn.Module, sites: Sequence[Site]) -> Iterable[tuple[S
     return ((site, "keeps a loaded amax history") for site in sites if unused_histories(site))
 
 
+def _fused_loss(model: nn.Module, sites: Sequence[Site]) -> Iterable[tuple[Site, str]]:
+    heads = fused_loss.heads(model)
+    return ((site, "fused with the loss") for site in sites if site.module in heads)
+
+
 NOTES: list[Notes] = [
+    _fused_loss,
     _unused_history,
 ]
 

@@ -52,6 +52,10 @@ class DeferredLogits:
         return DeferredLogits(args[0].hidden, args[0].scale, 1.0)
 
     def loss(self, head: nn.Linear, labels: Tensor, ignore_index: int, reduction: str) -> Tensor:
+        recipe = None
+        if isinstance(head, Float8Linear) and (recipe := head._float8.recipe_in_effect()):
+            head._float8.mark_run()
+
         def forward(hidden: Tensor) -> Tensor:
             bias: Tensor | None = head.bias
             scale = self.scale * (self.cap or 1.0)
@@ -65,7 +69,7 @@ class DeferredLogits:
                 ignore_index=ignore_index,
                 reduction=reduction,
                 softcap=self.cap,
-                recipe=head._float8.recipe_in_effect() if isinstance(head, Float8Linear) else None,
+                recipe=recipe,
             )
 
         hidden = self.hidden.flatten(0, -2)

@@ -25,6 +25,11 @@ class autocast:
     Args:
         enabled: With False, converted layers compute what `nn.Linear` does.
         recipe: A preset's name or a `Recipe`. With None, each layer uses its own.
+
+    Example:
+        in_fp8 = model(batch)
+        with torchfp8.autocast(enabled=False):
+            exact = model(batch)
     """
 
     def __init__(self, enabled: bool = True, recipe: str | Recipe | None = None) -> None:

@@ -94,7 +94,13 @@ torch.serialization.add_safe_globals([_rebuild])
 
 
 def quantize(x: Tensor, scaling: Scaling = Scaling()) -> Float8Tensor:  # noqa: B008 (it is frozen)
-    """Quantizes `x`. Gradients pass straight through, as they do through `.dequantize()`."""
+    """Quantizes `x`. Gradients pass straight through, as they do through `.dequantize()`.
+
+    Example:
+        by_row = torchfp8.Scaling(tile=(1, 0))
+        quantized = torchfp8.quantize(torch.randn(4, 64), by_row)
+        values = quantized.dequantize()
+    """
     if not isinstance(x, Tensor):
         raise TypeError(f"x is a {type(x).__name__}. Pass a tensor.")
     if x.layout != torch.strided or x.is_nested:

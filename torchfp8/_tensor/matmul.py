@@ -30,6 +30,11 @@ def scaled_mm(
     """`a @ b.T + bias` in FP8, for `a` [..., K] and `b` [N, K].
 
     The result has `out_dtype`, or else `a`'s dtype. Gradients are computed in high precision.
+
+    Example:
+        a = torchfp8.quantize(torch.randn(4, 64))
+        b = torchfp8.quantize(torch.randn(8, 64))
+        product = torchfp8.scaled_mm(a, b)  # [4, 8]
     """
     if torch.compiler.is_dynamo_compiling():
         register_opaque()

@@ -76,7 +76,7 @@ def why_not_fused(module: nn.Module) -> str | None:
         return "its forward is replaced on the instance"
     match = module._float8_match if isinstance(module, Fused) else patterns.recognise(module)
     if match is None:
-        return "its arithmetic is not that of a LayerNorm, an RMSNorm or a SwiGLU MLP"
+        return "its arithmetic is not known to be that of a LayerNorm, an RMSNorm or a SwiGLU MLP"
     if not match.holds_for(module):
         return "its code or settings have changed since conversion"
     if isinstance(match.pattern, GatedMlp):
