@@ -24,10 +24,10 @@ CONFIG = Config(vocab_size=8, dim=512, hidden_dim=1536, n_layers=2, n_heads=4)
 TOKENS = 512
 
 
-def converted(model: nn.Module, recipe: str) -> nn.Module:
+def converted(model: nn.Module, recipe: str, fsdp: bool) -> nn.Module:
     if recipe == UNCONVERTED:
         return model
-    return torchfp8.convert_to_float8(model, recipe, fsdp_all_gather=True)
+    return torchfp8.convert_to_float8(model, recipe, fsdp_all_gather=fsdp)
 
 
 def second_step(step: Callable[[], None], elements: int) -> list[str]:
@@ -46,7 +46,7 @@ def fsdp_row(mesh: DeviceMesh, recipe: str) -> list[str]:
         torchfp8.precompute_scales(model)
         model(torch.zeros(1, 16, dtype=torch.long)).sum().backward()
 
-    model = converted(Llama(CONFIG), recipe)
+    model = converted(Llama(CONFIG), recipe, fsdp=True)
     apply_fsdp(model, mesh, MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.bfloat16))
     return second_step(step, sum(weight.numel() for weight in model.parameters()))
 
@@ -55,7 +55,7 @@ def tensor_parallel_row(mesh: DeviceMesh, recipe: str, fp8_gathers: bool) -> lis
     def step() -> None:
         block(x, rotary_table(CONFIG, TOKENS, "cpu")).sum().backward()
 
-    block = converted(Block(CONFIG).bfloat16(), recipe)
+    block = converted(Block(CONFIG).bfloat16(), recipe, fsdp=False)
     parallelize_module(block, mesh, block_plan(fp8_gathers))
     x = torch.randn(1, TOKENS // mesh.size(), CONFIG.dim, dtype=torch.bfloat16, requires_grad=True)
     return second_step(step, TOKENS * CONFIG.dim)

@@ -1,9 +1,14 @@
 """What the any-machine targets are judged on. It runs on the CPU, whatever the device."""
 
+import os
 from collections.abc import Iterator
 from functools import partial
 
 import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import torchfp8
 from benchmarks.floors import Ceilings, cast_bytes
@@ -17,6 +22,7 @@ from examples.saved_bytes import saved_bytes
 QUANTIZE = "CPU tensorwise quantize, bf16"
 LINEAR = "CPU Linear, fp32, forward and backward"
 OVERHEAD = "CPU host overhead"
+SHARDED_OVERHEAD = "CPU host overhead under FSDP2, less its collectives"
 SAVED = "Saved bytes of a Hugging Face Llama, bf16"
 GROWTH_TIME = "CPU Linear at ten times the tokens, time"
 GROWTH_MEMORY = "CPU Linear at ten times the tokens, peak memory"
@@ -61,6 +67,31 @@ def cube(settings: Settings, ceilings: Ceilings, table: str, side: int) -> Itera
     ours = (Rival(OURS, recipe) for recipe in dict.fromkeys((DEFAULT.recipe, *settings.recipes)))
     race, rivals = Race(settings, checked=True), with_peer(Rival(), *ours, PEER)
     return race_linear(race, ceilings, table, f"{side} cubed", rivals, (side,) * 3)
+
+
+def sharded_step(side: int, rival: Rival, pool: Pool) -> Step:
+    """FSDP2 has gathered the weight, and the layer is called without its hooks."""
+    model = nn.Sequential(layer := nn.Linear(side, side, bias=False))
+    if rival.library == OURS:
+        torchfp8.convert_to_float8(model, rival.recipe, fsdp_all_gather=True)
+        fully_shard(model, mesh=init_device_mesh("cpu", (1,))).unshard()
+
+    def step(call: int) -> torch.Tensor:
+        x, grad = pool[call]
+        return torch.autograd.grad(model[0](x.requires_grad_()), (x, layer.weight), grad)[0]
+
+    return step
+
+
+def sharded_overhead(settings: Settings, side: int) -> list[Measurement]:
+    pool = Pool(settings, (side, side), (side, side), dtype=torch.float32)
+    builders = {x.name: partial(sharded_step, side, x, pool) for x in (Rival(), DEFAULT)}
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        return Race(settings).run(SHARDED_OVERHEAD, f"{side} cubed", builders)
+    finally:
+        dist.destroy_process_group()
 
 
 def growth(settings: Settings, ceilings: Ceilings) -> Iterator[Measurement]:
@@ -114,5 +145,6 @@ def any_machine(settings: Settings, ceilings: Ceilings) -> Iterator[Measurement]
     yield from quantize(settings)
     yield from cube(settings, ceilings, LINEAR, settings.sizes.portable_side)
     yield from cube(settings, ceilings, OVERHEAD, 16)
+    yield from sharded_overhead(settings, 16)
     yield from saved(settings)
     yield from growth(settings, ceilings)

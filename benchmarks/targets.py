@@ -111,10 +111,12 @@ def any_machine_targets(results: Results) -> Iterator[Target]:
         ("Large Linear: time over nn.Linear's", portable.LINEAR, ours, 1.15),
         ("Large Linear: peak memory over nn.Linear's", portable.GROWTH_MEMORY, ours, 1.15),
         ("Tiny Linear: time over nn.Linear's", portable.OVERHEAD, ours, 2),
+        ("Tiny sharded Linear: time over nn.Linear's", portable.SHARDED_OVERHEAD, ours, 2.5),
         ("Llama with fuse=True: saved bytes over bf16's", portable.SAVED, portable.FUSED, 0.75),
     ):
-        ratio, peers = (results.ratio(table, each, Rival()) for each in (rival, peer))
-        yield Target(ANY_MACHINE, what, ratio, at_most=bound, eager_torchao=peers)
+        ratio = results.ratio(table, rival, Rival())
+        theirs = None if table == portable.SHARDED_OVERHEAD else results.ratio(table, peer, Rival())
+        yield Target(ANY_MACHINE, what, ratio, at_most=bound, eager_torchao=theirs)
     for what, table in (("time", portable.GROWTH_TIME), ("peak memory", portable.GROWTH_MEMORY)):
         ratio = results.ratio(table, ours.name + portable.TENFOLD, ours)
         yield Target(ANY_MACHINE, f"Ten times the tokens: {what}", ratio, at_most=11)

@@ -40,6 +40,11 @@ def call_as_backward_ends(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def run_as_late_as(node: Any, earlier: Any) -> None:
+    """Of the ready nodes, autograd runs the newest. This makes `node` as old as `earlier`."""
+    node._set_sequence_nr(earlier._sequence_nr())
+
+
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """The innermost pair. Each non-reentrant checkpoint has its own, as has each recomputation."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)

@@ -26,6 +26,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import torchfp8
 from benchmarks.recorder import Recorder
+from examples.llama import Block, Config, rotary_table
+from examples.sharding import block_plan
 from torchfp8.distributed import PrepareFloat8ModuleInput
 from torchfp8.testing import assert_data_parallel_parity, assert_tensor_parallel_parity
 
@@ -328,7 +330,7 @@ def test_amaxes_are_reduced_only_among_the_ranks_that_share_a_tile(device, recip
     ("style", "recipe", "in_forward", "in_backward"),
     [
         (ColwiseParallel, "tensorwise", 1, 1),  # The weight; the gradient.
-        (RowwiseParallel, "tensorwise", 2, 0),  # The input and the weight.
+        (RowwiseParallel, "tensorwise", 1, 0),  # The input with the weight.
         (ColwiseParallel, "rowwise", 1, 1),  # The weight's columns; the gradient's rows.
         (RowwiseParallel, "mxfp8", 0, 0),
         (RowwiseParallel, "delayed", 0, 1),
@@ -342,6 +344,48 @@ def test_number_of_amax_reductions(device, style, recipe, in_forward, in_backwar
             layer(x).sum().backward()
     passes = [each.in_backward for each in recorder.collectives if each.dtype == torch.int32]
     assert passes == [False] * in_forward + [True] * in_backward, passes
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("recipe", "compiles", "expected"),
+    [
+        ("tensorwise", False, [4, 4]),
+        ("tensorwise", True, [4, 4]),
+        ("rowwise", False, [4, 4]),
+        ("rowwise_with_gw_hp", False, [4, 2]),
+    ],
+)
+def test_a_block_makes_at_most_eight_amax_reductions(device, recipe, compiles, expected):
+    config = Config(dim=32, hidden_dim=64, n_heads=2)
+    block = convert(Block(config).to(device), recipe, fsdp_all_gather=False)
+    parallelize_module(block, mesh_of(device), block_plan())
+    run = torch.compile(block, backend="aot_eager", fullgraph=True) if compiles else block
+    x, rotary = tokens(device, (1, 16), 32).requires_grad_(), rotary_table(config, 32, device)
+    run(x, rotary).sum().backward()
+    # Under a Recorder, nothing would be compiled.
+    with torch.autograd.profiler.profile() as forward:
+        loss = run(x, rotary).sum()
+    with torch.autograd.profiler.profile() as backward:
+        loss.backward()
+    names = ([event.name for event in each.function_events] for each in (forward, backward))
+    assert [each.count("_c10d_functional::all_reduce") for each in names] == expected
+
+
+@pytest.mark.ranks(2)
+def test_a_weight_that_grows_unseen_after_the_gather_is_not_clipped(device):
+    def grow(layer, args):
+        layer.weight.data.mul_(64)
+
+    def parallelize(mlp):
+        parallelize_mlp(mlp, mesh_of(device), FP8_STYLES, 1)
+
+    model = mlp_for(device, "tensorwise")
+    model.w2.register_forward_pre_hook(grow)
+    # The ranks then have scales of their own, so they round otherwise than the unsharded layer.
+    assert_tensor_parallel_parity(
+        model, parallelize, tokens(device), mesh_of(device), sequence_dim=1, tolerance=0.2
+    )
 
 
 @pytest.mark.ranks(4)

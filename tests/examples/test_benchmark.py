@@ -64,7 +64,7 @@ def test_every_any_machine_target_is_measured():
     rows = list(portable.any_machine(SMOKE, Ceilings(1, 1, 1)))
     assert [row.error for row in rows if row.error] == []
     ratios = [target.ratio for target in targets.targets(rows, SMOKE)]
-    assert len(ratios) == 7
+    assert len(ratios) == 8
     assert all(ratio > 0 for ratio in ratios)
 
 

@@ -1,5 +1,6 @@
 """Quantizes one rank's part of a matrix, with the amaxes of the whole matrix."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torchfp8._scaling import Scaling
 from torchfp8._tensor.float8_tensor import matrix_shape
 from torchfp8._tensor.layout import ceil_div
 from torchfp8._tensor.operand import LINE, WHOLE, CastSpec, Operand
-from torchfp8.distributed._collectives import Groups, reduce_amax
+from torchfp8.distributed._collectives import Groups, reduce_amax, reduce_amaxes
 
 
 class Cut(NamedTuple):
@@ -46,21 +47,49 @@ class Cuts(NamedTuple):
         return bool(self.rows.groups or self.columns.groups)
 
 
-def measure(
-    x: Tensor, spec: CastSpec, cuts: Cuts, delayed_amaxes: Tensor | None, role: int
-) -> Operand:
+class Part(NamedTuple):
+    """This rank's part of a matrix, and how it is to be cast."""
+
+    x: Tensor
+    spec: CastSpec
+    cuts: Cuts
+    delayed_amaxes: Tensor | None
+    role: int
+
+
+def measure(parts: Sequence[Part]) -> list[Operand]:
     """The amaxes of the tiles that ranks share, each reduced over the ranks that share it."""
+    local = [_spanning_amaxes(part) for part in parts]
+    reduced = iter(reduce_amaxes([each for own in local for each in own.values()]))
+    return [
+        _with_split_tiles(part, **{name: next(reduced) for name in own})
+        for part, own in zip(parts, local, strict=True)
+    ]
+
+
+def _spanning_amaxes(part: Part) -> dict[str, tuple[Tensor, Groups]]:
+    """Of the tiles that span an axis, with the groups that divide them."""
+    x, spec, cuts, delayed_amaxes, role = part
     by_row, by_column = (scaling is not None and scaling.tile == LINE for scaling in spec)
-    whole = rows = columns = None
+    amaxes = {}
     if spec.has_tile(WHOLE):
         groups = cuts.rows.groups + cuts.columns.groups
-        whole = reduce_amax(ops._amax_candidates(x, delayed_amaxes, role), groups)
+        amaxes["whole"] = ops._amax_candidates(x, delayed_amaxes, role), groups
     if by_column:
         rows, columns = ops._line_amax(x).split(matrix_shape(x.shape))
-        columns = reduce_amax(columns, cuts.rows.groups)
+        amaxes["columns"] = columns, cuts.rows.groups
     if by_row:
-        rows = ops.amax(x, LINE).flatten() if rows is None else rows
-        rows = reduce_amax(rows, cuts.columns.groups)
+        amaxes["rows"] = rows if by_column else ops.amax(x, LINE).flatten(), cuts.columns.groups
+    return amaxes
+
+
+def _with_split_tiles(
+    part: Part,
+    whole: Tensor | None = None,
+    rows: Tensor | None = None,
+    columns: Tensor | None = None,
+) -> Operand:
+    x, spec, cuts = part[:3]
     rows, columns = amax_for(spec.rowwise, whole, rows), amax_for(spec.colwise, whole, columns)
     if cuts.rows.splits_tiles or cuts.columns.splits_tiles:
         matrix = x.reshape(matrix_shape(x.shape))

@@ -1,7 +1,7 @@
 """The two collectives that FP8 adds. Both trace, and both take groups by name."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, distributed
@@ -31,7 +31,22 @@ def reduce_amax(amax: Tensor, groups: Groups) -> Tensor:
     return bits.view(torch.float32)
 
 
+def reduce_amaxes(amaxes: Sequence[tuple[Tensor, Groups]]) -> list[Tensor]:
+    """`reduce_amax` for vectors, with one all-reduce for all that have the same groups."""
+    reduced = [amax for amax, _ in amaxes]
+    for groups in dict.fromkeys(groups for _, groups in amaxes if groups):
+        alike = {index: amax for index, (amax, own) in enumerate(amaxes) if own == groups}
+        parts = list(alike.values())
+        joined = reduce_amax(torch.cat(parts) if len(parts) > 1 else parts[0], groups)
+        for index, part in zip(alike, joined.split([x.numel() for x in parts]), strict=True):
+            reduced[index] = part
+    return reduced
+
+
 def gather_bytes(payload: Tensor, ranks: int, group: str) -> Tensor:
     """One row of bytes from each rank."""
-    gathered = _functional.all_gather_into_tensor(payload.reshape(-1), ranks, group)
-    return _functional.wait_tensor(gathered).view(ranks, payload.numel())
+    return gather_rows(payload.reshape(-1), ranks, group).view(ranks, payload.numel())
+
+
+def gather_rows(rows: Tensor, ranks: int, group: str) -> Tensor:
+    return _functional.wait_tensor(_functional.all_gather_into_tensor(rows, ranks, group))

@@ -1,6 +1,7 @@
 """Gathers an activation or a gradient as FP8, from ranks that each hold some of its tokens."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,11 +11,27 @@ from torch.nn import functional
 
 from torchfp8._native import ops
 from torchfp8._scaling import Scaling
-from torchfp8._tensor.layout import ceil_div
-from torchfp8._tensor.operand import INPUT, CastSpec, Operand, OperandTensor, casts_for, parts_of
+from torchfp8._tensor.layout import PADDING, ceil_div
+from torchfp8._tensor.operand import (
+    INPUT,
+    LINE,
+    WHOLE,
+    CastSpec,
+    Operand,
+    OperandTensor,
+    casts_for,
+    parts_of,
+)
 from torchfp8.distributed import _casts, _wire
-from torchfp8.distributed._casts import Cut, Cuts
-from torchfp8.distributed._collectives import Groups, gather_bytes, groups_of, reduce_amax
+from torchfp8.distributed._casts import Cut, Cuts, Part
+from torchfp8.distributed._collectives import (
+    Groups,
+    gather_bytes,
+    gather_rows,
+    groups_of,
+    reduce_amax,
+)
+from torchfp8.distributed._tp import pipelining, weight_amaxes
 from torchfp8.distributed._wire import Division, PayloadLayout
 
 
@@ -23,12 +40,21 @@ def has_divided_tokens(x: DTensor) -> bool:
     return len(placements) == 1 and any(placements[0].is_shard(dim) for dim in range(x.ndim - 1))
 
 
-def gather_casts(x: DTensor, spec: CastSpec, delayed_amaxes: Tensor | None, role: int) -> Operand:
-    """What `cast` would give for all of `x`, byte for byte, with one all-gather."""
+def gather_casts(
+    x: DTensor,
+    spec: CastSpec,
+    delayed_amaxes: Tensor | None,
+    role: int,
+    beside: Sequence[Part] = (),
+) -> list[Operand]:
+    """What `cast` would give for all of `x`, byte for byte, with one all-gather.
+
+    The amaxes of the parts `beside` it follow, which its all-reduce carries too.
+    """
     if spec.rowwise is not None and spec.transposes_exactly:
-        rowwise = gather_casts(x, CastSpec(spec.rowwise), delayed_amaxes, role)
+        rowwise, *others = gather_casts(x, CastSpec(spec.rowwise), delayed_amaxes, role, beside)
         data, scale = ops._transpose(*rowwise[:2], spec.rowwise.text)
-        return rowwise._replace(colwise_data=data, colwise_scale=scale)
+        return [rowwise._replace(colwise_data=data, colwise_scale=scale), *others]
     mesh, dim = x.device_mesh, x.placements[0].dim  # type: ignore[attr-defined]
     groups, rank, ranks = groups_of(mesh, [0]), mesh.get_local_rank(), mesh.size()
     inner, local = math.prod(x.shape[dim + 1 : -1]), x._local_tensor
@@ -40,9 +66,13 @@ def gather_casts(x: DTensor, spec: CastSpec, delayed_amaxes: Tensor | None, role
     sides = [(scaling, bool(turned)) for turned, scaling in enumerate(spec) if scaling]
     split = {turned: _splits_tiles(division, scaling, turned) for scaling, turned in sides}
     intact = CastSpec(*(None if split.get(bool(i)) else scaling for i, scaling in enumerate(spec)))
-    amaxes = _casts.measure(local, intact, Cuts(rows=Cut(groups)), delayed_amaxes, role)
+    own = Part(local, intact, Cuts(rows=Cut(groups)), delayed_amaxes, role)
+    amaxes, *others = _casts.measure([own, *beside])
     casts = _casts.cast(local, intact, amaxes, records=delayed_amaxes is not None)
 
+    group, decoded = mesh.get_group().group_name, {}
+    if pipelining.is_on() and _is_plain_matrix(division, spec.rowwise):
+        decoded[False] = _gather_for_pipelining(casts, division, sides.pop(0)[0], group)
     layouts, scales, pieces = [], [], []
     for scaling, turned in sides:
         is_own = not split[turned] and _wire.rows_in_tile(scaling, turned) != 0
@@ -55,14 +85,38 @@ def gather_casts(x: DTensor, spec: CastSpec, delayed_amaxes: Tensor | None, role
             pieces += layout.encode(casts)
         layouts.append(layout)
         scales.append(None if is_own else scale)
-    payloads = gather_bytes(_wire.concatenated(pieces), ranks, mesh.get_group().group_name)
-    parts = payloads.split([layout.size for layout in layouts], dim=1)
-    decoded = {
-        layout.transposed: layout.decode(part, scale)
-        for layout, part, scale in zip(layouts, parts, scales, strict=True)
-    }
+    if layouts:
+        payloads = gather_bytes(_wire.concatenated(pieces), ranks, group)
+        parts = payloads.split([layout.size for layout in layouts], dim=1)
+        for layout, part, scale in zip(layouts, parts, scales, strict=True):
+            decoded[layout.transposed] = layout.decode(part, scale)
     both: list[Any] = [x for turned in (False, True) for x in decoded.get(turned, (None, None))]
-    return Operand(*both)._replace(block_amax=casts.block_amax)
+    return [Operand(*both)._replace(block_amax=casts.block_amax), *others]
+
+
+def _is_plain_matrix(division: Division, scaling: Scaling | None) -> bool:
+    """Whether each rank's cast is some rows of the whole one, with no padding and no tiles."""
+    outer, length, chunk, ranks, width = division
+    is_padded = chunk * ranks != length or outer * chunk % PADDING or width % PADDING
+    return scaling is not None and scaling.tile in (WHOLE, LINE) and not is_padded
+
+
+def _gather_for_pipelining(
+    casts: Operand, division: Division, scaling: Scaling, group: str
+) -> tuple[Tensor, Tensor]:
+    """The data travels alone, so that a GEMM can begin on each rank's rows as they arrive."""
+    outer, _, chunk, ranks, _ = division
+
+    def gathered(rows: Tensor) -> Tensor:
+        by_rank = gather_rows(rows, ranks, group)
+        if outer == 1:
+            return by_rank
+        return by_rank.view(ranks, outer, chunk, -1).transpose(0, 1).flatten(0, 2)
+
+    data, scale = casts[:2]
+    assert data is not None and scale is not None  # noqa: PT018
+    scale = scale if scaling.tile == WHOLE else gathered(scale.view(-1, 1)).view(-1)
+    return gathered(data.view(torch.uint8)), scale
 
 
 def _splits_tiles(division: Division, scaling: Scaling, transposed: bool) -> bool:
@@ -82,20 +136,30 @@ def _cast_in_place_of_whole(
     return ops.quantize(matrix, layout.scaling.text, None, amax)[:2]
 
 
-class _GatherInput(torch.autograd.Function):
+class GatherInput(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: DTensor, spec: CastSpec, delayed_amaxes: Tensor | None) -> DTensor:
+    def forward(
+        ctx: Any,
+        x: DTensor,
+        spec: CastSpec,
+        delayed_amaxes: Tensor | None,
+        weights: dict[Tensor, Part],
+    ) -> DTensor:
         ctx.placements = x.placements
-        parts = parts_of(gather_casts(x, spec, delayed_amaxes, INPUT))
-        local = OperandTensor(parts, spec, x.shape, x.dtype)
-        return DTensor.from_local(local, x.device_mesh, [Replicate()], run_check=False)
+        operand, *amaxes = gather_casts(x, spec, delayed_amaxes, INPUT, list(weights.values()))
+        local = OperandTensor(parts_of(operand), spec, x.shape, x.dtype)
+        whole = DTensor.from_local(local, x.device_mesh, [Replicate()], run_check=False)
+        return weight_amaxes.attach(whole, weights, amaxes)
 
     @staticmethod
-    def backward(ctx: Any, grad: DTensor) -> tuple[DTensor, None, None]:
-        return grad.redistribute(placements=ctx.placements), None, None
+    def backward(ctx: Any, grad: DTensor) -> tuple[DTensor | None, ...]:
+        return grad.redistribute(placements=ctx.placements), None, None, None
 
 
 @torch.compiler.allow_in_graph
-def gather_input(x: DTensor, recipe: str, trains: bool, delayed_amaxes: Tensor | None) -> DTensor:
-    """Replicates `x` as FP8, for layers whose weights train or not. Its gradient is not FP8."""
-    return _GatherInput.apply(x, casts_for(recipe, False, trains).input, delayed_amaxes)
+def gather_input(
+    x: DTensor, recipe: str, trains: bool, delayed_amaxes: Tensor | None, weights: list[Tensor]
+) -> DTensor:
+    """Replicates `x` as FP8, for layers whose `weights` train or not. Its gradient is not FP8."""
+    parts = weight_amaxes.parts_to_measure(x, recipe, weights if delayed_amaxes is None else ())
+    return GatherInput.apply(x, casts_for(recipe, False, trains).input, delayed_amaxes, parts)

@@ -4,13 +4,12 @@ Each rank runs the ordinary layer on its own parts. The amaxes of tiles that ran
 first, and enter as operands.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Shard
 
-from torchfp8._native import ops
 from torchfp8._nn.projection import held_operands, linear
 from torchfp8._state.shared_casts import SharedInput
 from torchfp8._state.site_state import Call
@@ -21,13 +20,14 @@ from torchfp8._tensor.operand import (
     WEIGHT,
     CastSpec,
     Operand,
-    OperandTensor,
     casts_of_call,
     parts_of,
     values_of,
 )
-from torchfp8.distributed._casts import Cuts, cast, measure
+from torchfp8.distributed._casts import Cuts, Part, measure
+from torchfp8.distributed._tp import pipelining, weight_amaxes
 from torchfp8.distributed._tp.activations import gather_casts, has_divided_tokens
+from torchfp8.distributed._tp.gradients import CastGradient, Gradient
 from torchfp8.distributed._tp.plan import Plan, local_of, placed, plan_for
 
 
@@ -42,6 +42,8 @@ def parallel_linear(
     shared: SharedInput | None,
 ) -> Tensor:
     """With `ranks_agree`, a shared history gives the ranks their amaxes without a collective."""
+    if call.compiling and pipelining.is_on():
+        pipelining.install()
     plan = plan_for(input, weight, call.recipe)
     x, w, b = _ToLocal.apply(placed(input, plan.input), weight, placed(bias, plan.bias), plan)
     if x.shape[-1:] != w.shape[-1:]:
@@ -62,24 +64,26 @@ def parallel_linear(
 
     casts, amaxes = casts_of_call(call.recipe, x, w), call.delayed_amaxes
     of_input, of_weight = held_operands(x, w, call)
+    parts = {}
     if _lacks_casts(of_input) and input_cuts.divide_anything:
-        of_input = measure(values_of(x.detach()), casts.input, input_cuts, amaxes, INPUT)
+        parts[INPUT] = Part(values_of(x.detach()), casts.input, input_cuts, amaxes, INPUT)
     elif of_input is None and shared is not None:
         of_input = shared.operand(x, casts, amaxes)
     if _lacks_casts(of_weight) and weight_cuts.divide_anything and any(casts.weight):
-        of_weight = measure(values_of(w.detach()), casts.weight, weight_cuts, amaxes, WEIGHT)
+        part = Part(values_of(w.detach()), casts.weight, weight_cuts, amaxes, WEIGHT)
+        if (of_weight := weight_amaxes.reduced_with(input, weight, part)) is None:
+            parts[WEIGHT] = part
+    measured = dict(zip(parts, measure(list(parts.values())), strict=True))
+    of_input, of_weight = measured.get(INPUT, of_input), measured.get(WEIGHT, of_weight)
 
-    spec = casts.grad_output
-    gradient = _Gradient(
-        spec=spec if grad_cuts.divide_anything or scatter_dim is not None else CastSpec(),
-        cuts=grad_cuts,
-        delayed_amaxes=amaxes,
-        is_all_fp8=(x.requires_grad, w.requires_grad) == tuple(map(bool, spec)),
-        is_summed=b is not None and b.requires_grad,
-    )
-    output = linear(x, w, b, call, of_input, of_weight, grad_is_cast=any(gradient.spec))
+    spec = casts.grad_output if grad_cuts.divide_anything or scatter_dim is not None else CastSpec()
+    gradient = Gradient(spec, grad_cuts, amaxes, is_summed=b is not None and b.requires_grad)
+    output = linear(x, w, b, call, of_input, of_weight, grad_is_cast=any(spec))
+    if any(spec) and scatter_dim is None:
+        output = gradient.beside_siblings(output, input)
+    is_all_fp8 = any(spec) and (x.requires_grad, w.requires_grad) == tuple(map(bool, spec))
     shape = (*input.shape[:-1], weight.shape[0])
-    return _ToMesh.apply(output, plan, shape, scatter_dim, gradient)
+    return _ToMesh.apply(output, plan, shape, scatter_dim, gradient, is_all_fp8)
 
 
 def _lacks_casts(operand: Operand | None) -> bool:
@@ -114,16 +118,6 @@ class _ToLocal(torch.autograd.Function):
         return *spread, None
 
 
-class _Gradient(NamedTuple):
-    """How the output's gradient is cast ahead of the layer. With an empty spec, it is not."""
-
-    spec: CastSpec
-    cuts: Cuts
-    delayed_amaxes: Tensor | None
-    is_all_fp8: bool  # No GEMM needs it in high precision.
-    is_summed: bool  # For the bias.
-
-
 class _ToMesh(torch.autograd.Function):
     """`from_local` for the output, whose gradient may need collectives to be cast."""
 
@@ -134,9 +128,11 @@ class _ToMesh(torch.autograd.Function):
         plan: Plan,
         shape: tuple[int, ...],
         scatter_dim: int | None,
-        gradient: _Gradient,
+        gradient: Gradient,
+        is_all_fp8: bool,  # No GEMM needs the gradient in high precision.
     ) -> Tensor:
-        ctx.plan, ctx.gradient, ctx.is_scattered = plan, gradient, scatter_dim is not None
+        ctx.plan, ctx.gradient = plan, gradient
+        ctx.gathers_fp8 = is_all_fp8 and scatter_dim is not None
         output = plan.spread(plan.outputs.trimmed(local.detach()), plan.output, shape)
         return output if scatter_dim is None else placed(output, (Shard(scatter_dim),))
 
@@ -148,36 +144,18 @@ class _ToMesh(torch.autograd.Function):
                 "layer unconverted."
             )
         plan: Plan = ctx.plan
-        spec, cuts, amaxes, is_all_fp8, is_summed = ctx.gradient
-        if any(spec) and is_all_fp8 and ctx.is_scattered and has_divided_tokens(grad):
-            parts = parts_of(gather_casts(grad, spec, amaxes, GRAD_OUTPUT))
-            if is_summed:  # Where it is still in high precision.
+        gradient: Gradient = ctx.gradient
+        spec = gradient.spec
+        if ctx.gathers_fp8 and has_divided_tokens(grad):
+            parts = parts_of(gather_casts(grad, spec, gradient.delayed_amaxes, GRAD_OUTPUT)[0])
+            if gradient.is_summed:  # Where it is still in high precision.
                 own = local_of(grad)
                 sums = own.reshape(matrix_shape(own.shape)).sum(0, True, dtype=torch.float32)
                 sums = plan.spread(sums, (Partial(),), sums.shape)
                 parts["column_sums"] = local_of(placed(sums, plan.grad_bias))
-            return _CastGradient(parts, spec, grad.shape, grad.dtype), *[None] * 4
+            return CastGradient(parts, spec, grad.shape, grad.dtype), *[None] * 5
         local = plan.outputs.aligned(local_of(placed(grad, plan.grad_output)))
         if any(spec):
-            known = measure(local, spec, cuts, amaxes, GRAD_OUTPUT)
-            operand = cast(local, spec, known, records=amaxes is not None, sums=is_summed)
-            local = _CastGradient(
-                {**parts_of(operand), "exact": local}, spec, local.shape, local.dtype
-            )
-        return local, *[None] * 4
-
-
-class _CastGradient(OperandTensor):
-    """Answers the layer's `quantize` with the casts that it holds."""
-
-    def in_high_precision(self) -> Tensor:
-        exact = vars(self).get("exact")
-        return super().in_high_precision() if exact is None else exact.reshape(self.shape)
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func is ops.quantize.default:
-            return args[0].operand()[:6]
-        return super().__torch_dispatch__(func, types, args, kwargs)
+            gradient.arrive(local)
+            local = local if gradient.is_deferred else gradient.cast(local)
+        return local, *[None] * 5

@@ -16,6 +16,7 @@ from torchfp8._state.site_state import states_of
 from torchfp8._torch_compat import never_starts_a_graph, wrap_newest_pre_hook
 from torchfp8.distributed._parallel_state import SCATTER_ATTRIBUTE, parallel_state
 from torchfp8.distributed._tp.activations import gather_input, has_divided_tokens
+from torchfp8.distributed._tp.weight_amaxes import with_weight_amaxes
 
 
 class Float8ColwiseParallel(ColwiseParallel):
@@ -130,13 +131,14 @@ def _check_one_recipe(layers: dict[str, nn.Linear]) -> None:
 def _gathered(
     x: Any, mesh: DeviceMesh, layout: Placement | None, layer: Any, readers: list[Any]
 ) -> DTensor | None:
-    """`x` replicated as FP8 for `layer`, or None where high precision must travel."""
+    """`x` replicated for `layer`, as FP8 if its recipe allows. None defers to the stock style."""
     if not isinstance(layout, Shard) or not hasattr(layer, "_float8"):
         return None
     state = layer._float8
     recipe = state.recipe_in_effect()
-    trains = torch.is_grad_enabled() and any(reader.weight.requires_grad for reader in readers)
-    if recipe is None or recipe.output is None or (trains and recipe.grad_weight is None):
+    weights = [reader.weight for reader in readers]
+    trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
+    if recipe is None or recipe.output is None:
         return None
     if not isinstance(x, DTensor):
         x = DTensor.from_local(x, mesh, (layout,), run_check=False)
@@ -144,7 +146,10 @@ def _gathered(
         return None
     if all(x.shape[-1] != reader.in_features for reader in readers):
         return None
+    if trains and recipe.grad_weight is None:
+        whole = x.redistribute(placements=[Replicate()], async_op=True)
+        return whole if recipe.history else with_weight_amaxes(whole, recipe.text, weights)
     amaxes = None
     if recipe.history is not None:
         amaxes = state.state_for(recipe.history, x.device).begin_step(recipe.history)
-    return gather_input(x, recipe.text, trains, amaxes)
+    return gather_input(x, recipe.text, trains, amaxes, weights)
