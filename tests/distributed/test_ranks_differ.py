@@ -210,6 +210,26 @@ def test_a_rank_that_never_runs_an_fp8_layer(device, wrapper):
 
 
 @pytest.mark.ranks(2)
+def test_a_rank_may_skip_a_module_that_is_sharded_over_other_ranks(device):
+    def trained(fp8_gather):
+        torch.manual_seed(0)
+        model = convert(Units(Unit(), Unit()).to(device), "delayed", fsdp_all_gather=fp8_gather)
+        fully_shard(model[1], mesh=mesh["own"])
+        fully_shard(model, mesh=mesh["all"])
+        program = [(index, "plain", plainly(0, 1, 2)) for index in range(1 + dist.get_rank())]
+        for batch in batches(device, 32, 3):
+            model(batch, program).square().sum().backward()
+        first, second = histories(model)
+        assert [torch.equal(*pair) for pair in zip(first, second, strict=True)] == [
+            index < 3 for index in range(6)
+        ]
+        return [whole(x.grad) for x in model[0].parameters()]
+
+    mesh = mesh_of(device, all=2, own=1)
+    torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
 def test_a_gathered_weight_has_one_scale_though_histories_are_not_shared(device):
     torch.manual_seed(0)
     model = Unit(layers=1).to(device)
