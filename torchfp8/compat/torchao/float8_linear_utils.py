@@ -17,7 +17,7 @@ from torchfp8.compat.torchao.config import (
 
 _ANY = float("inf")
 # torchao 0.18 leaves out a weight whose [out_features, in_features] fit within any of these.
-_TOO_SMALL = {
+_TOO_SMALL: dict[str, list[tuple[float, float]]] = {
     "tensorwise": [(1024, 4096)],
     "rowwise": [(2048, _ANY), (_ANY, 1024), (4096, 2048)],
 }
