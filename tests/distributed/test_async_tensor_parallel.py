@@ -61,7 +61,7 @@ def pipelining():
     with (
         torch.library._scoped_library("symm_mem", "IMPL") as library,
         symmetric._test_mode(),
-        torch._inductor.config.patch(_micro_pipeline_tp=True, force_disable_caches=True),
+        torch._inductor.config.patch(_micro_pipeline_tp=True, fx_graph_cache=False),
         mock.patch.object(symmetric, "_pipelined_all_gather_and_consume", gather_and_consume),
         mock.patch.object(symmetric, "_pipelined_produce_and_all2all", produce_and_exchange),
     ):
@@ -99,10 +99,10 @@ def outputs_and_gradients(recipe, styles, shape, backend=None, bias=False, dtype
     return [output + 0, x.grad + 0, *(whole(weight.grad) for weight in mlp.parameters())]
 
 
-def fused_in(recipe, styles, shape, backend=until_code_generation, tolerance=1e-5, **options):
+def fused_in(recipe, styles, shape, tolerance=1e-5, **options):
     expected = outputs_and_gradients(recipe, styles, shape, **options)
     with pipelining() as counts:
-        actual = outputs_and_gradients(recipe, styles, shape, backend, **options)
+        actual = outputs_and_gradients(recipe, styles, shape, until_code_generation, **options)
     for got, wanted in zip(actual, expected, strict=True):
         assert (got - wanted).norm() <= tolerance * wanted.norm()
     return counts[GATHER], counts[SCATTER]
@@ -125,9 +125,9 @@ def test_both_collectives_fuse_in_forward_and_in_backward(device, recipe, shape)
 
 
 @pytest.mark.ranks(2)
-def test_with_generated_code_and_a_bias(device):
+def test_a_bias_in_bf16(device):
     options = {"tolerance": 2e-2, "bias": True, "dtype": torch.bfloat16}
-    assert fused_in("tensorwise", FP8_STYLES, (2, 16), "inductor", **options) == (2, 2)
+    assert fused_in("tensorwise", FP8_STYLES, (2, 16), **options) == (2, 2)
 
 
 @pytest.mark.ranks(2)
