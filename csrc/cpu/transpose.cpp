@@ -2,6 +2,7 @@
 #include <array>
 
 #include "cpu/kernels.h"
+#include "cpu/lanes.h"
 #include "cpu/traversal.h"
 
 namespace torchfp8::cpu {
@@ -26,11 +27,26 @@ Patch interleaved(const Patch& patch) {
   return result;
 }
 
+void rescale(Patch& patch, const MxPatch& scales, Format format) {
+  const Lanes& lanes = best_lanes();
+  for (int i = 0; i < kPadding; ++i) {
+    if (const float multiplier = scales.multiplier(i); multiplier != 1) {
+      std::array<float, kPadding> values;
+      lanes.decode(patch[i].data(), kPadding, 1, format, values.data());
+      lanes.encode({.data = values.data(), .dtype = Dtype::kFloat32, .count = kPadding},
+                   &multiplier, false, format, patch[i].data());
+    }
+  }
+}
+
 void transpose_patch(const TransposeJob& job, int64_t row, int64_t column) {
   const auto [lines, depth] = job.x.extent;
   Patch patch;
   for (int i = 0; i < kPadding; ++i) {
     std::copy_n(job.x.data + ((row + i) * depth) + column, kPadding, patch[i].begin());
+  }
+  if (job.x.scaling.is_mx()) {
+    rescale(patch, MxPatch(job, row, column), job.x.scaling.format);
   }
   patch = interleaved(interleaved(interleaved(interleaved(patch))));
   for (int j = 0; j < kPadding; ++j) {
@@ -46,7 +62,15 @@ void transpose_block(const TransposeJob& job, int64_t first_row, int64_t first_c
       transpose_patch(job, row, column);
     }
   }
-  transpose_scale(job, first_row, first_column);
+  if (!job.x.scaling.is_mx()) {
+    transpose_scale(job, first_row, first_column);
+    return;
+  }
+  for (int row = 0; row < kBlock; row += kMxSquare) {
+    for (int column = 0; column < kBlock; column += kPadding) {
+      MxPatch(job, first_row + row, first_column + column).store_scales(job);
+    }
+  }
 }
 
 }  // namespace

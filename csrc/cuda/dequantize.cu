@@ -6,12 +6,6 @@ namespace {
 
 constexpr int kDequantizeThreads = 256;
 
-__device__ __forceinline__ float2 decode_pair(uint32_t codes, Format format) {
-  const auto pair = static_cast<__nv_fp8x2_storage_t>(codes);
-  return __half22float2(format == Format::kE4M3 ? __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3)
-                                                : __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E5M2));
-}
-
 // A thread owns 16 consecutive codes, which always share a scale.
 // Traffic per element: one byte read, and the output written.
 template <Dtype kDtype>

@@ -199,6 +199,13 @@ __device__ __forceinline__ uint2 encode_octet(const float (&values)[kOctet]) {
   return {pairs[0] | (pairs[1] << 16U), pairs[2] | (pairs[3] << 16U)};
 }
 
+// The two codes in the low half of `codes`.
+__device__ __forceinline__ float2 decode_pair(uint32_t codes, Format format) {
+  const auto pair = static_cast<__nv_fp8x2_storage_t>(codes);
+  return __half22float2(format == Format::kE4M3 ? __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3)
+                                                : __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E5M2));
+}
+
 // The whole warp calls this together, and every lane gets the same bits.
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll

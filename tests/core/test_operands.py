@@ -62,8 +62,7 @@ def test_a_quantized_weight_is_multiplied_as_it_is(device, recipe):
     if recipe in ("tensorwise", "delayed", "blockwise"):
         assert torch.equal(grad, expected[1])
     assert relative_error(grad, step(lambda x: F.linear(x, weight.dequantize()), x)[1]) < 0.07
-    # Only scales for short runs along a row cannot serve the transposed product.
-    assert both.on(WEIGHT) == (["quantize"] if recipe == "mxfp8" else [])
+    assert both.on(WEIGHT) == []
 
 
 @pytest.mark.parametrize("tile", [(0, 0), (1, 0), (0, 1), (1, 128), (128, 128)])

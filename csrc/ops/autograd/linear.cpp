@@ -127,10 +127,16 @@ Tensor high_precision_output(const Tensor& input, const Tensor& weight, const Te
 // this GEMM's K, where no GEMM takes them, so they move to the gradient's columns.
 Tensor product_with_folded_scales(const Tensor& grad, const Gemm& gemm, const Kept& kept) {
   const Fp8& weight = kept.weight_cast;
-  const Tensor folded = grad * weight.scale.narrow_symint(0, 0, grad.sym_size(-1));
+  // Scales near 1e-4 would take a small gradient under the least amax that a cast scales by.
+  constexpr double kLift = 0x1p16;
+  // Powers of two multiply bf16 exactly, which halves the bytes of the product.
+  const bool is_exact =
+      weight.scaling.rounding != Rounding::kNone && grad.scalar_type() == at::kBFloat16;
+  const Tensor factors = weight.scale.narrow_symint(0, 0, grad.sym_size(-1)) * kLift;
+  const Tensor folded = grad * (is_exact ? factors.to(at::kBFloat16) : factors);
   const Operand g = cast_operand(folded, {}, {.rowwise = gemm.a}, {.role = Role::kGradOutput});
   const Fp8 unscaled{.data = weight.data,
-                     .scale = weight.scale.new_ones({1}),
+                     .scale = weight.scale.new_full({1}, 1 / kLift),
                      .scaling = {.format = weight.scaling.format, .rounding = Rounding::kPow2}};
   return multiply(g.rowwise, transposed(unscaled, g.rowwise.data),
                   with_features(grad, kept.in_features), {}, kept.input_dtype, gemm.fast_accum);
@@ -141,12 +147,18 @@ bool folds_weight_scales(const Kept& kept) {
          kept.weight_cast.scaling.tile.is_row();
 }
 
+// Whether the input's gradient can do with these bytes, and so needs no cast of the weight.
+bool serves_backward(const Fp8& weight) {
+  return weight.data.defined() &&
+         (transposes_exactly(weight) || weight.scaling.tile.is_row() || weight.scaling.is_mx());
+}
+
 Fp8 colwise_weight(const Tensor& weight, const Scaling& scaling, const Tensor& after,
                    const Kept& kept) {
   if (kept.weight_cast_is_colwise) {
     return kept.weight_cast;
   }
-  if (transposes_exactly(kept.weight_cast)) {
+  if (serves_backward(kept.weight_cast)) {  // For MX, see Note [Transposing MX].
     return transposed(kept.weight_cast, after);
   }
   return with_casts(weight, {.colwise_amax = kept.weight_amax}, {.colwise = scaling},
@@ -215,9 +227,10 @@ struct Float8Linear : torch::autograd::Function<Float8Linear> {
         .role = Role::kInput, .delayed_amaxes = kept.delayed_amaxes, .compiling = kept.compiling};
     const Operand x = cast_operand(input, call->input, call->casts.input, options);
     options.role = Role::kWeight;
-    const Operand w =
-        with_casts(weight, with_amaxes(weight, call->weight, call->casts.weight, options),
-                   {.rowwise = call->casts.weight.rowwise}, options);
+    const CastSpec measured =
+        serves_backward(call->weight.rowwise) ? CastSpec{} : call->casts.weight;
+    const Operand w = with_casts(weight, with_amaxes(weight, call->weight, measured, options),
+                                 {.rowwise = call->casts.weight.rowwise}, options);
 
     if (call->wants_grad_input || call->wants_grad_weight || call->wants_grad_bias) {
       keep_for_backward(context, *call, input, x, weight, w);

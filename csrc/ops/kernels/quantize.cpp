@@ -161,18 +161,20 @@ Tensor cast(const Tensor& x, const Tensor& multiplier, std::string_view scaling_
   return result;
 }
 
-// The result has the scaling's FP8 dtype, even where `data` is a uint8 view.
+// The result has the scaling's FP8 dtype, even where `data` is a uint8 view. MX data is
+// rescaled: Note [Transposing MX].
 std::tuple<Tensor, Tensor> transpose(const Tensor& data, const Tensor& scale,
                                      std::string_view scaling, const OptionalTensor& /*after*/) {
   const Fp8 x{.data = data, .scale = scale, .scaling = parse_scaling(scaling)};
-  TORCH_CHECK_VALUE(x.scaling.tile.is_tensor() || x.scaling.tile.is_square(), "the tiles of ",
-                    scaling, " run along rows, so its FP8 data cannot be transposed. Quantize the ",
+  TORCH_CHECK_VALUE(x.scaling.tile.rows != 1 || x.scaling.is_mx(), "the tiles of ", scaling,
+                    " run along rows, so its FP8 data cannot be transposed. Quantize the ",
                     "transposed values instead.");
   x.check("data");
   const SymInt lines = data.sym_size(1);
   const SymInt depth = data.sym_size(0);
   const Tensor new_data = allocate({lines, depth}, torch_dtype(x.scaling.format), data);
-  const Tensor new_scale = allocate({scale_count(x.scaling, lines, depth)}, at::kFloat, data);
+  const Tensor new_scale =
+      allocate({scale_count(x.scaling, lines, depth)}, scale_dtype(x.scaling), data);
   on_device(data.device(), [&](const Kernels& kernels) {
     if (data.numel() > 0) {
       kernels.transpose({.x = x.pack().view(),
