@@ -6,7 +6,15 @@ from typing import TypeVar
 
 from torch import nn
 
-from torchfp8._conversion import adapters, classes, coverage, fused_loss, scaling_state, sharing
+from torchfp8._conversion import (
+    adapters,
+    classes,
+    coverage,
+    fused_loss,
+    scaling_state,
+    sharing,
+    storing,
+)
 from torchfp8._conversion.fusion import forwards as fusion
 from torchfp8._conversion.selection import Filter, as_patterns, is_wanted, obstacle, skipped_by
 from torchfp8._conversion.sites import Site, converted_sites, sites
@@ -28,6 +36,7 @@ def convert_to_float8(
     fuse: bool = False,
     skip: str | Iterable[str] = (),
     fuse_loss: bool = False,
+    store_frozen: bool = False,
 ) -> Model:
     """Makes the linear layers of `model` compute in FP8, in place, and returns `model`.
 
@@ -45,6 +54,8 @@ def convert_to_float8(
             part of a name or a glob, such as "k_proj" or "layers.0.*", and must match something.
         fuse_loss: Whether a transformers language model, in training and given labels, computes
             its loss with `linear_cross_entropy`. It then returns no logits.
+        store_frozen: Whether converted weights that need no gradient are kept as FP8 alone, in half
+            the memory. `state_dict()` then has their dequantized values.
 
     Example:
         model = torchfp8.convert_to_float8(model, "rowwise", fuse=True)
@@ -53,8 +64,9 @@ def convert_to_float8(
     chosen = as_recipe(recipe)
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn is {filter_fn!r}. Pass a function of (module, name), or None.")
-    if not isinstance(fsdp_all_gather, bool):
-        raise TypeError(f"fsdp_all_gather is {fsdp_all_gather!r}. Pass True or False.")
+    for name, flag in (("fsdp_all_gather", fsdp_all_gather), ("store_frozen", store_frozen)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} is {flag!r}. Pass True or False.")
     found, patterns = sites(model), as_patterns(skip)
     skipped = skipped_by(patterns, model, found)
     possible = [site for site in found if site not in skipped and not obstacle(site)]
@@ -80,10 +92,14 @@ def convert_to_float8(
     for _, state in converted_sites(model):
         state.join(cohort)
         state.asked_to_fuse |= bool(fuse)
-    # A fused loss centres its weight, which takes the high-precision values.
+    if store_frozen:
+        storing.store_frozen(model, selected)
+    # A fused loss centres its weight, which takes the high-precision values. A stored weight is
+    # gathered as the FP8 that it is.
     heads = fused_loss.heads(model)
-    _parallel.prepare(model, [x for x in selected if x.module not in heads], fsdp_all_gather)
-    _parallel.prepare(model, [x for x in selected if x.module in heads], fsdp_all_gather=False)
+    uncast = {x for x in selected if x.module in heads or storing.stored_weight(x) is not None}
+    _parallel.prepare(model, [x for x in selected if x not in uncast], fsdp_all_gather)
+    _parallel.prepare(model, [x for x in selected if x in uncast], fsdp_all_gather=False)
     sharing.remove(model)
     if fuse:
         fusion.fuse(model)
@@ -115,9 +131,11 @@ def _restore(model: nn.Module, converted: list[Site]) -> None:
     """Returns these sites to high precision, or raises and changes nothing."""
     for site in converted:
         _check_restorable(site)
+        storing.check_restorable(site)
     _parallel.check_restorable(model, converted)
     _parallel.prepare(model, converted, fsdp_all_gather=False)
     for site in converted:
+        storing.restore(site)
         state = vars(site.module).pop(attribute_for(site.parameter))
         state.join(Cohort())
         for module in (site.module, *site.owners()):

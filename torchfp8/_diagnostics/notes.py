@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import nn
 
-from torchfp8._conversion import fused_loss
+from torchfp8._conversion import fused_loss, storing
 from torchfp8._conversion.scaling_state import unused_histories
 from torchfp8._conversion.sites import Site
 
@@ -24,6 +24,7 @@ def _fused_loss(model: nn.Module, sites: Sequence[Site]) -> Iterable[tuple[Site,
 NOTES: list[Notes] = [
     _fused_loss,
     _unused_history,
+    storing.notes,
 ]
 
 

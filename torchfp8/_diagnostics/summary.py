@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchfp8._conversion import classes, sharing
+from torchfp8._conversion import classes, sharing, storing
 from torchfp8._conversion.coverage import bare_matrices, bare_matrix_reason
 from torchfp8._conversion.selection import default_exclusion, obstacle
 from torchfp8._conversion.sites import Site, sites
@@ -141,7 +141,8 @@ def _site_record(site: Site, sharing_parent: str | None) -> LayerRecord:
     device = str(site.stored_weights()[0].device)
     routes = dict.fromkeys(GEMM_NAMES, HIGH_PRECISION)
     for gemm_name, gemm in fp8_gemms(state.recipe):
-        routes[gemm_name] = _C.route(device, gemm.a.text, gemm.b.text)
+        b = storing.weight_scaling(site, gemm_name, gemm)
+        routes[gemm_name] = _C.route(device, gemm.a.text, b.text)
     return LayerRecord(
         site.name,
         kind,

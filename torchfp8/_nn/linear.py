@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchfp8._nn.nested import project_nested
 from torchfp8._nn.projection import is_dtensor, project
+from torchfp8._nn.stored import StoresWeights
 from torchfp8._recipe import Recipe, as_recipe
 from torchfp8._state.site_state import SiteState, attribute_for, states_of
 from torchfp8._torch_compat import FSDP_MARK
@@ -24,7 +25,7 @@ _CASTS = tuple(getattr(Tensor, name) for name in CAST_METHODS)
 CONVERTED_MODULES: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-class Converted(nn.Module):
+class Converted(StoresWeights):
     """What all modules with converted sites share."""
 
     @property

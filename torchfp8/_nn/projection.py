@@ -8,7 +8,7 @@ from torchfp8._native import ops
 from torchfp8._recipe import Recipe
 from torchfp8._state.shared_casts import SharedInput, scope_of
 from torchfp8._state.site_state import Call, SiteState
-from torchfp8._tensor.operand import QUANTIZED, Operand, OperandTensor, casts_of_call, operand_of
+from torchfp8._tensor.operand import QUANTIZED, Operand, casts_of_call, operand_of
 from torchfp8._torch_compat import opaque_to_dynamo, register_opaque
 
 HIGH_PRECISION = Recipe(None, None, None)
@@ -73,11 +73,10 @@ def is_dtensor(x: object) -> bool:
 def held_operands(input: Tensor, weight: Tensor, call: Call) -> list[Operand | None]:
     """What the input and the weight hold for this call. None for one that is not quantized."""
     casts = casts_of_call(call.recipe, input, weight)
-    is_stale = isinstance(weight, OperandTensor) and not call.has_own_history
-    return [
-        operand_of(input, casts.input),
-        Operand() if is_stale else operand_of(weight, casts.weight),
-    ]
+    of_weight = operand_of(weight, casts.weight)
+    # Without a scaling of its own, it was cast by the layer's history.
+    is_stale = of_weight is not None and of_weight.scaling is None and not call.has_own_history
+    return [operand_of(input, casts.input), Operand() if is_stale else of_weight]
 
 
 @opaque_to_dynamo

@@ -92,6 +92,9 @@ class SiteState:
     #: Whether `summary` owes an account of what was fused.
     asked_to_fuse = False
 
+    #: Why `store_frozen=True` left the weight in high precision.
+    why_not_stored: str | None = None
+
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         self.set_recipe(recipe, device)
         self.cohort, self.for_autocast = Cohort(), AutocastStates(device)

@@ -129,7 +129,7 @@ class OperandTensor(Tensor):
         kwargs = kwargs or {}
         if func is ops._linear.default:  # Under inference_mode it arrives whole.
             return func.decompose(*args, **kwargs)
-        shape = _shape_of_view(func, args)
+        shape = shape_of_view(func, args)
         if shape is not None and shape[-1:] == args[0].shape[-1:]:
             x = args[0]
             return type(x)(
@@ -170,8 +170,9 @@ def parts_of(operand: Operand) -> dict[str, Tensor]:
 def operand_of(x: Tensor, spec: CastSpec) -> Operand | None:
     """What a quantized tensor holds for a layer that needs `spec`. None for any other tensor."""
     if isinstance(x, OperandTensor):
-        # Cast for another recipe, it serves only through its values.
-        return x.operand() if spec.is_within(x.spec) else Operand()
+        # Cast for another recipe, it serves only through its values, unless it names its scaling.
+        held = x.operand()
+        return held if held.scaling or spec.is_within(x.spec) else Operand()
     if not isinstance(x, Float8Tensor):
         return None
     # A user's own scaling takes the place of the recipe's.
@@ -187,7 +188,7 @@ def values_of(x: Tensor) -> Tensor:
     return x.in_high_precision() if isinstance(x, OperandTensor) else x
 
 
-def _shape_of_view(func: Any, args: tuple[Any, ...]) -> torch.Size | None:
+def shape_of_view(func: Any, args: tuple[Any, ...]) -> torch.Size | None:
     """The result's shape, if `func` keeps all elements in their order."""
     if func in (aten.detach.default, aten.alias.default):
         return args[0].shape

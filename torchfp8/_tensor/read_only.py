@@ -19,7 +19,8 @@ Kind = TypeVar("Kind", bound=Tensor)
 # Takes an operator and its arguments. None leaves the operator to run on the values.
 Handler = Callable[..., object]
 
-_NO_MEMORY = "a Float8Tensor, or a view of one, has no memory to share. Call .dequantize() first."
+_FIX = "Call .dequantize() first, or for part of a stored weight, convert_from_float8(model)."
+_NO_MEMORY = f"a Float8Tensor, or a view of one, has no memory to share. {_FIX}"
 # These give views, though their schemas do not say so.
 _UNDECLARED_VIEWS = (torch.ops.aten.unsafe_split, torch.ops.aten.unsafe_split_with_sizes)
 
@@ -167,8 +168,7 @@ def map_tensors(kind: type[Kind], function: Callable[[Kind], Tensor], value: obj
 
 def refuse_write(operation: str) -> NoReturn:
     raise RuntimeError(
-        f"{operation} would write into a Float8Tensor, which is read-only, as its views are. "
-        "Call .dequantize() first."
+        f"{operation} would write into a Float8Tensor, which is read-only, as its views are. {_FIX}"
     )
 
 

@@ -19,7 +19,9 @@ class ParallelSite(ParallelState):
 
     def on_new_weight(self, module: nn.Module, weight: Tensor) -> None:
         from torchfp8.distributed._fsdp.adoption import notice_weight
+        from torchfp8.distributed._fsdp.stored import keep_replaced
 
+        keep_replaced(module, self)
         notice_weight(self, weight)
 
     def on_sharded(self, module: nn.Module) -> None:

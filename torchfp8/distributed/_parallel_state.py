@@ -35,6 +35,7 @@ class ParallelState:
 
         self.record: Any = None  # A Record, once FSDP2 has sharded the weight.
         self.unclaimed_id = 0  # Of a DTensor with no record. A weakref would stop `Module.to`.
+        self.replaced: Any = None  # A stored weight, while `fully_shard` is sharding it.
         self.shard: Any = None  # A WeightShard, while the weight is gathered as FP8.
         self.obstacle: str | None = None  # Why this weight is gathered in high precision, or None.
         self.warned_of: str | None = None

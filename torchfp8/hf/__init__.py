@@ -6,6 +6,8 @@ import importlib as _importlib
 _HOMES = {
     "Float8Callback": "_callback",
     "ScalingState": "_accelerate",
+    "export": "_export",
+    "load": "_load",
 }
 __all__ = sorted(_HOMES)
 

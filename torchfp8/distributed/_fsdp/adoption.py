@@ -16,6 +16,7 @@ from torchfp8.distributed._collectives import groups_of
 from torchfp8.distributed._fsdp.histories import share_histories_of
 from torchfp8.distributed._fsdp.records import Record, latest_record, records_of
 from torchfp8.distributed._fsdp.shard import WeightShard
+from torchfp8.distributed._fsdp.stored import adopt_if_stored
 from torchfp8.distributed._fsdp.weights import ShardedWeight
 from torchfp8.distributed._parallel_state import ParallelState, parallel_state
 
@@ -26,6 +27,7 @@ def notice_sharding(module: nn.Module, state: ParallelState) -> None:
     """`fully_shard` has just sharded the parameters of `module`."""
     site = next(site for site in sites_of(module) if site.state is state.site)
     if record := latest_record(site.stored_weights()[0]):
+        adopt_if_stored(state, record)
         _adopt(site, state, record)
 
 

@@ -1,0 +1,145 @@
+"""Keeps frozen weights as FP8 alone, and gives them back."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from torchfp8._conversion import classes, fused_loss
+from torchfp8._conversion.sites import Site
+from torchfp8._conversion.source import METADATA, Path, reached_from_forward
+from torchfp8._nn.projection import is_dtensor
+from torchfp8._nn.stored import replace_frozen
+from torchfp8._recipe import Gemm
+from torchfp8._scaling import Scaling, is_mx
+from torchfp8._tensor.stored import Form, StoredWeight, stored_in
+from torchfp8._torch_compat import is_fsdp_managed
+
+
+def stored_weight(site: Site) -> StoredWeight | None:
+    return stored_in(site.module._parameters.get(site.parameter))
+
+
+def store_frozen(model: nn.Module, sites: Sequence[Site]) -> None:
+    """Stores those of the converted `sites` that can be, one at a time, and notes why not."""
+    others = _OtherUses(model)
+    for site in sites:
+        assert site.state is not None
+        site.state.why_not_stored = (
+            None if stored_weight(site) is not None else _store(site, others)
+        )
+    if sites and all(stored_weight(site) is None for site in sites):
+        warnings.warn(
+            "store_frozen=True stored no weight. Freeze them first, with PEFT or "
+            "model.requires_grad_(False). print(torchfp8.summary(model)) gives the reasons.",
+            stacklevel=3,
+        )
+
+
+def check_restorable(site: Site) -> None:
+    if stored_weight(site) is not None and is_fsdp_managed(site.module):
+        raise ValueError(
+            f"{site.name or 'the layer'} is stored in FP8 and sharded, and FSDP2 cannot change "
+            "what it gathers. Load this model's state_dict() into one that is not stored."
+        )
+
+
+def restore(site: Site) -> None:
+    if (stored := stored_weight(site)) is not None:
+        replace_frozen(site.module, site.parameter, stored.in_high_precision())
+
+
+def weight_scaling(site: Site, gemm_name: str, gemm: Gemm) -> Scaling:
+    """That of the GEMM's second operand. A stored weight keeps its own under any recipe."""
+    stored = stored_weight(site)
+    if stored is None or gemm_name == "grad_weight":
+        return gemm.b
+    scaling = stored.form.scaling
+    folds_into_gradient = gemm_name == "grad_input" and scaling.tile == (1, 0)
+    return Scaling(scaling.dtype, (0, 0), "pow2") if folds_into_gradient else scaling
+
+
+def notes(model: nn.Module, sites: Sequence[Site]) -> Iterator[tuple[Site, str]]:
+    for site in sites:
+        if (stored := stored_weight(site)) is not None:
+            yield site, f"stored as {stored.form.scaling.text}"
+        elif site.state is not None and site.state.why_not_stored is not None:
+            yield site, f"not stored: {site.state.why_not_stored}"
+
+
+class _OtherUses:
+    """Finds what in a model uses a weight besides its layer."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._fused_heads = fused_loss.heads(model)
+        self._paths_of = cache(_paths_in_forward)
+        # By names alone, so that this keeps no weight alive.
+        self._holders: dict[int, list[tuple[str, str]]] = defaultdict(list)
+        for prefix, module in model.named_modules():
+            held = module._parameters | module._buffers | vars(module)
+            for name, tensor in held.items():
+                if isinstance(tensor, Tensor):
+                    self._holders[_memory_of(tensor)].append((prefix, name))
+
+    def of(self, site: Site, weight: Tensor) -> str | None:
+        for prefix, name in self._holders[_memory_of(weight)]:
+            if self._modules[prefix] is not site.module or name != site.parameter:
+                return f"it is tied to {'.'.join(filter(None, (prefix, name)))}"
+        if site.module in self._fused_heads:
+            return "the fused loss centres it in high precision"
+        if site.parameter == "in_proj_weight":
+            return "attention multiplies by slices of it"
+        for name in filter(None, site.module_names):
+            parts = (*name.split("."), site.parameter)
+            for depth in range(len(parts) - 1):
+                cls = classes.original_class(self._modules[".".join(parts[:depth])])
+                wanted = parts[depth:]
+                for path in self._paths_of(cls):
+                    if path[: len(wanted)] == wanted and METADATA.isdisjoint(path[len(wanted) :]):
+                        return f"{cls.__name__} also reads it"
+        return None
+
+
+def _memory_of(tensor: Tensor) -> int:
+    """Equal for tensors that start at one address, as a parameter and its transpose do."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return (is_plain and tensor.data_ptr()) or id(tensor)
+
+
+def _paths_in_forward(cls: type) -> set[Path]:
+    return {path for usage in reached_from_forward(cls).values() if usage for path in usage.paths}
+
+
+def _store(site: Site, others: _OtherUses) -> str | None:
+    """Stores the weight, or says why it stays."""
+    assert site.state is not None
+    weight, gemm = site.module._parameters.get(site.parameter), site.state.recipe.output
+    if weight is None:
+        return "it is computed from other tensors"
+    if weight.requires_grad:
+        return "it needs a gradient"
+    if is_dtensor(weight) or is_fsdp_managed(site.module):
+        return "it is already sharded; store it before fully_shard"
+    if type(weight) is not nn.Parameter:
+        return f"it is a {type(weight).__name__}"
+    if weight.is_meta and hasattr(site.module, "_hf_hook"):
+        return "it is offloaded"
+    if gemm is None:
+        return "the recipe multiplies by it in high precision"
+    rows, columns = gemm.b.tile
+    if rows == 1 and columns and not is_mx(gemm.b):
+        return f"tiles of 1x{columns} cannot serve the input's gradient"
+    form = Form(gemm.b, site.shape, site.transposed)
+    if rows > 1 and weight.dim() > 2 and site.shape[-2] % rows:
+        return f"tiles of {rows} rows would span two of its matrices"
+    if reason := others.of(site, weight):
+        return reason
+    if not weight.is_meta and not all(x.isfinite() for x in weight.aminmax()):
+        return "it is not finite"
+    stored = StoredWeight.of_values(weight, form)
+    replace_frozen(site.module, site.parameter, stored)
+    return None

@@ -1,0 +1,237 @@
+"""A stored weight under FSDP2, which shards and gathers its bytes.
+
+Every rank keeps all of the scales. So any number of rows can be divided over any number of ranks,
+and a gather is of the bytes alone.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from torchfp8._conversion.sites import sites_of
+from torchfp8._conversion.storing import stored_weight
+from torchfp8._tensor.layout import ceil_div, pack_data
+from torchfp8._tensor.operand import shape_of_view
+from torchfp8._tensor.stored import Form, StoredWeight
+from torchfp8.distributed._fsdp.records import Record
+from torchfp8.distributed._parallel_state import ParallelState
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
+
+aten = torch.ops.aten
+
+
+@dataclass(unsafe_hash=True)
+class Sharding:
+    """What a rank's shard shares with its views and copies."""
+
+    #: The length, along the first dimension, of a shard that is full.
+    chunk: int
+    scales_were_compared: bool = field(default=False, compare=False)
+
+
+class StoredShard(StoredWeight):
+    """`rowwise_data` has this tensor's shape: the weight's codes from element `start` on."""
+
+    sharding: Sharding
+    start: int
+
+    @staticmethod
+    def of_whole(
+        whole: StoredWeight, sharding: Sharding, start: int, shape: Sequence[int]
+    ) -> StoredShard:
+        codes = whole.form.shown(whole.rowwise_data).reshape(-1)[start : start + math.prod(shape)]
+        parts = codes.view(shape).clone(), whole.rowwise_scale.clone()
+        return _shard(*parts, whole.form, whole.dtype, sharding, start)
+
+    def _with(self, codes: Tensor, scale: Tensor, dtype: torch.dtype, start: int) -> StoredShard:
+        return _shard(codes, scale, self.form, dtype, self.sharding, start)
+
+    def with_parts(
+        self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
+    ) -> StoredShard:
+        codes, scale = change(self.rowwise_data), change(self.rowwise_scale)
+        return self._with(codes, scale, dtype or self.dtype, self.start)
+
+    def view_by(self, func: OpOverload, args: tuple[Any, ...]) -> StoredShard | None:
+        codes, start = self.rowwise_data, self.start
+        if (shape := shape_of_view(func, args)) is not None:
+            return self._with(codes.view(shape), self.rowwise_scale, self.dtype, start)
+        if func is aten.slice.Tensor and args[1:2] == (0,) and args[4:] in ((), (1,)):
+            part = func(codes, *args[1:])
+            start += part.storage_offset() - codes.storage_offset()
+            return self._with(part, self.rowwise_scale, self.dtype, start)
+        return None
+
+    def _on_parts(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func is aten.empty_like.default and kwargs.get("dtype") in (None, self.dtype):
+            return self.with_parts(lambda x: torch.zeros_like(x, device=kwargs.get("device")))
+        # This is how FSDP2 pads a short shard.
+        if func is aten.new_zeros.default and tuple(args[1]) == self._padded_shape():
+            codes = self.rowwise_data.new_zeros(args[1])
+            return self._with(codes, self.rowwise_scale.clone(), self.dtype, self.start)
+        return super()._on_parts(func, args, kwargs)
+
+    def _position(self) -> tuple[object, ...]:
+        return *super()._position(), self.start
+
+    def _padded_shape(self) -> tuple[int, ...]:
+        return self.sharding.chunk, *self.form.shown_shape[1:]
+
+    def _whole(self) -> StoredWeight:
+        """The weight, with zeros in place of the other ranks' codes."""
+        codes = self.rowwise_data.new_zeros(math.prod(self.form.shape))
+        own = codes[self.start : self.start + self.numel()]
+        own.copy_(self.rowwise_data.view(-1)[: len(own)])
+        data = pack_data(self.form.matrix_of(codes)).contiguous()
+        return StoredWeight.of_parts(data, self.rowwise_scale, self.form, self.dtype)
+
+    def in_high_precision(self) -> Tensor:
+        own = self._whole().in_high_precision().view(-1)[self.start : self.start + self.numel()]
+        return torch.cat([own, own.new_zeros(self.numel() - len(own))]).view(self.shape)
+
+    def entry_for(self, parameter: Tensor) -> Tensor:
+        return _like(parameter, self.in_high_precision())
+
+    def holding(self, parameter: Tensor, values: Tensor) -> Tensor:
+        """A collective, since a scale depends on the rows of other ranks."""
+        assert isinstance(parameter, DTensor)
+        if not isinstance(values, DTensor):
+            return values  # torch explains that it needs a DTensor.
+        moved: Any = values if values.is_meta else values.to(parameter.device_mesh.device_type)
+        whole = StoredWeight.of_values(moved.full_tensor(), self.form)
+        return _like(parameter, StoredShard.of_whole(whole, self.sharding, self.start, self.shape))
+
+    def write(self, values: Tensor) -> None:
+        if not self.is_meta:
+            _refuse_write()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.in_high_precision().__reduce_ex__(protocol)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return list(self.part_names), (self.form, self.dtype, self.sharding, self.start)
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls, parts: dict[str, Tensor], context: Any, size: Sequence[int], stride: Sequence[int]
+    ) -> StoredShard:
+        return _shard(parts["rowwise_data"], parts["rowwise_scale"], *context)
+
+    def fsdp_pre_all_gather(
+        self, mesh: DeviceMesh, size: torch.Size, stride: Any, module: nn.Module, policy: Any
+    ) -> tuple[tuple[Tensor, ...], Tensor]:
+        if not self.sharding.scales_were_compared:
+            self._compare_scales(mesh)
+        codes = self.rowwise_data
+        if (missing := self.sharding.chunk - len(codes)) > 0:
+            codes = torch.cat([codes, codes.new_zeros(missing, *codes.shape[1:])])
+        return (codes,), self.rowwise_scale
+
+    def _compare_scales(self, mesh: DeviceMesh) -> None:
+        own = self.rowwise_scale.view(torch.uint8)
+        extremes = torch.stack([own, ~own])
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, mesh.get_group())
+        if not torch.equal(extremes[0], ~extremes[1]):
+            raise RuntimeError(
+                "the ranks stored different weights in FP8, so one rank's scales do not fit "
+                "another's shard. Build the model alike on every rank, or load a state dictionary "
+                "after fully_shard."
+            )
+        self.sharding.scales_were_compared = True
+
+    def fsdp_post_all_gather(
+        self, outputs: tuple[Tensor, ...], scale: Tensor, dtype: torch.dtype, *, out: Any = None
+    ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+        """FSDP2 frees the output and the tensors returned here, and allocates them anew."""
+        if scale.is_cuda:  # Under CPU offload, it was allocated on FSDP2's own stream.
+            scale.record_stream(torch.cuda.current_stream())
+        gathered = outputs[0].data
+        data = pack_data(self.form.matrix_of(gathered[: self.form.shown_shape[0]])).contiguous()
+        # Data that needs no padding or turning stays where it arrived.
+        is_copy = data.untyped_storage() is not gathered.untyped_storage()
+        if is_copy:
+            gathered.untyped_storage().resize_(0)
+        if out is None:
+            scale = scale.clone()
+            weight = GatheredStoredWeight.of_parts(data, scale, self.form, dtype)
+            return weight, (scale, data) if is_copy else (scale,)
+        # Through `.data`, since a compiled backward has saved them and checks their versions.
+        out.rowwise_scale.data.copy_(scale)
+        if is_copy:
+            out.rowwise_data.data.copy_(data)
+        return None
+
+
+class GatheredStoredWeight(StoredWeight):
+    """The unsharded weight. A write to it would last only until FSDP2 frees it."""
+
+    def write(self, values: Tensor) -> NoReturn:
+        _refuse_write()
+
+    def copy_bytes(self, source: StoredWeight) -> NoReturn:
+        _refuse_write()
+
+    def _assign(self, value: Tensor) -> NoReturn:
+        _refuse_write()
+
+
+def keep_replaced(module: nn.Module, state: ParallelState) -> None:
+    """A DTensor is about to take the place of the site's weight."""
+    if state.record is None:
+        site = next(site for site in sites_of(module) if site.state is state.site)
+        state.replaced = stored_weight(site)
+
+
+def adopt_if_stored(state: ParallelState, record: Record) -> None:
+    """FSDP2 has cut its shard from a stored weight's values. The bytes take their place."""
+    whole, state.replaced = state.replaced, None
+    if whole is None:
+        return
+    placement, parameter = record.param.fsdp_placement, record.param.sharded_param
+    assert isinstance(parameter, DTensor)
+    if placement.dim != 0:
+        raise ValueError(
+            f"a weight that is stored in FP8 cannot be sharded along dimension {placement.dim}. "
+            "Have shard_placement_fn return None for it."
+        )
+    mesh, dim = parameter.device_mesh, record.param.mesh_info.shard_mesh_dim
+    rank, ranks = (0, 1) if dim is None else (mesh.get_local_rank(dim), mesh.size(dim))
+    local, chunk = parameter._local_tensor, ceil_div(len(whole), ranks)
+    start = rank * chunk * math.prod(whole.shape[1:])
+    shard = StoredShard.of_whole(whole, Sharding(chunk), start, local.shape).to(local.device)
+    parameter.requires_grad_(False)  # Moving it to the mesh's device, FSDP2 asked for a gradient.
+    parameter._local_tensor = shard
+    record.param._sharded_param_data = shard.view(-1)
+    record.forget_gathers()
+
+
+def _shard(
+    codes: Tensor, scale: Tensor, form: Form, dtype: torch.dtype, sharding: Sharding, start: int
+) -> StoredShard:
+    shard = StoredShard.of_parts(codes, scale, form, dtype, codes.shape)
+    assert isinstance(shard, StoredShard)
+    shard.sharding, shard.start = sharding, start
+    return shard
+
+
+def _like(parameter: Tensor, local: Tensor) -> DTensor:
+    assert isinstance(parameter, DTensor)
+    return DTensor(local, parameter._spec, requires_grad=False)
+
+
+def _refuse_write() -> NoReturn:
+    raise RuntimeError(
+        "a weight that is stored in FP8 and sharded by FSDP2 can be changed only by "
+        "load_state_dict. To merge an adapter, save it, and load it into an unsharded model."
+    )

@@ -1,0 +1,55 @@
+"""python -m torchfp8.hf export SOURCE DESTINATION: writes a saved model as an FP8 checkpoint."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+
+from torchfp8.hf._formats import SCHEMES
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m torchfp8.hf")
+    summary = "write a saved model as an FP8 checkpoint, one shard at a time, on the CPU"
+    command = parser.add_subparsers(dest="command", required=True).add_parser(
+        "export", help=summary, description=summary
+    )
+    command.add_argument("source", help="a directory from save_pretrained, or a model of the Hub")
+    command.add_argument("destination", help="a new or empty directory")
+    command.add_argument(
+        "--scheme",
+        choices=list(SCHEMES),
+        default="block",
+        help="what shares a scale: 128x128 weights (the default), a row, or 32 weights",
+    )
+    command.add_argument(
+        "--overwrite", action="store_true", help="replace the model in the destination"
+    )
+    command.add_argument(
+        "--trust-remote-code", action="store_true", help="run the model's own Python files"
+    )
+    given = parser.parse_args(arguments)
+    from torchfp8.hf._export import export_saved  # It takes seconds, which --help is spared.
+
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
+            export_saved(
+                given.source,
+                given.destination,
+                given.scheme,
+                given.overwrite,
+                given.trust_remote_code,
+            )
+    except (OSError, ValueError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted. Nothing was exported.", file=sys.stderr)
+        return 130
+    print(f"Wrote {given.destination}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
