@@ -235,6 +235,7 @@ def test_a_failed_export_names_the_weight_and_changes_nothing(key, tmp_path, mon
     (tmp_path / "old" / "notes.txt").write_text("mine")
     before = {x.name: x.read_bytes() for x in (tmp_path / "old").iterdir()}
     assert len(before) > 7
+    assert len({x.stat().st_mode for x in (tmp_path / "old").iterdir()}) == 1
     with pytest.raises(FileExistsError, match="overwrite=True"):
         export(model, tmp_path / "old")
     model.get_parameter(key).data.view(-1)[5] = torch.nan

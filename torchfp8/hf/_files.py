@@ -146,6 +146,9 @@ class ShardWriter:
             files |= dict.fromkeys(keys, name)
         content = {"metadata": {"total_size": self._total_bytes}, "weight_map": files}
         write_json(self._directory / INDEX, content)
+        # safetensors lets only the owner read its files, and a server may be another user.
+        for name in set(files.values()):
+            shutil.copymode(self._directory / INDEX, self._directory / name)
 
 
 @contextlib.contextmanager
