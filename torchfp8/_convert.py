@@ -85,8 +85,8 @@ def convert_to_float8(
         _convert(site, chosen)
     if selected and is_first_conversion:
         coverage.warn_if_much_is_left(model, found, skipped, patterns)
-    fused_loss.remove(model)
-    if fuse_loss:
+    if fuse_loss or fused_loss.heads(model):  # As with `fuse`, a later call leaves it on.
+        fused_loss.remove(model)
         fused_loss.install(model)
     cohort = Cohort()
     for _, state in converted_sites(model):

@@ -285,3 +285,9 @@ def test_the_known_forwards_do_only_what_can_be_deferred():
         for line in code.replace("lm_logits", "logits").splitlines():
             if re.search(r"\b(logits|lm_head)\b", line):
                 assert allowed.fullmatch(line.strip()), (name, line)
+
+
+def test_a_later_conversion_leaves_the_loss_fused():
+    model = torchfp8.convert_to_float8(build(), fuse_loss=True)
+    torchfp8.convert_to_float8(model, "rowwise", filter_fn=lambda _, name: "mlp" in name)
+    assert model(**batch()).logits is None

@@ -28,6 +28,15 @@ def test_flops_are_those_of_the_unconverted_model(device, recipe, mode):
         assert flops(model, x) == flops(plain, x) > 0
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_fused_loss_counts_the_heads_flops(device, trains):
+    hidden, labels = torch.randn(2, 8, 32, device=device), torch.randint(48, (2, 8), device=device)
+    weight = torch.randn(48, 32, device=device, requires_grad=trains)
+    hidden.requires_grad_()
+    fused = flops(lambda x: torchfp8.linear_cross_entropy(x, weight, labels), hidden)
+    assert fused == flops(lambda x: x @ weight.T, hidden)
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_selective_checkpoint_that_saves_scaled_mm_repeats_no_gemm(device, recipe):
     x = torch.randn(16, 32, device=device)

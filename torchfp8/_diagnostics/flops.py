@@ -2,10 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from torch.utils.flop_counter import register_flop_formula
 
 from torchfp8._native import ops
+
+
+@register_flop_formula(ops._loss_in_chunks)
+def _loss(hidden: Sequence[int], weight: Sequence[int], *args: Any, **kwargs: object) -> int:
+    """The logits, and the gradients of the hidden states and the weight where they are wanted."""
+    for_hidden, for_weight, _ = args[-2]
+    return 2 * math.prod(hidden) * weight[0] * (1 + for_hidden + for_weight)
 
 
 @register_flop_formula(ops.scaled_mm)

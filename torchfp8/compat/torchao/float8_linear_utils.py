@@ -39,6 +39,9 @@ def convert_to_float8_training(
     config = checked(config)
 
     def is_chosen(layer: nn.Module, name: str) -> bool:
+        # MultiheadAttention never calls this class of layer, so under torchao it is not FP8.
+        if type(layer).__name__.endswith("NonDynamicallyQuantizableLinear"):
+            return False
         return isinstance(layer, nn.Linear) and (
             module_filter_fn is None or module_filter_fn(layer, name)
         )

@@ -107,6 +107,8 @@ def _obstacle(site: Site, state: ParallelState, record: Record, was_fp8: bool) -
         return "the weight is not one matrix"
     if site.transposed:
         return "the weight is stored transposed"
+    if site.parameter == "in_proj_weight":
+        return "cross-attention multiplies by parts of the weight"
     if recipe.output is None or recipe.grad_input is None:
         return "the recipe multiplies by the weight in high precision"
     if not was_fp8 and type(local) not in (Tensor, nn.Parameter):
