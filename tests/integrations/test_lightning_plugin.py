@@ -130,10 +130,11 @@ def test_contexts_set_the_default_dtype_and_restore_it_after_an_error(make, name
         with getattr(make(replace_layers=True), name)():
             raise KeyError(torch.ones(1).dtype)
 
+    hooks = dict(nn.modules.module._global_module_registration_hooks)
     with pytest.raises(KeyError, match="bfloat16"):
         fail()
     assert torch.get_default_dtype() == torch.float32
-    assert not nn.modules.module._global_module_registration_hooks
+    assert nn.modules.module._global_module_registration_hooks == hooks
 
 
 @pytest.mark.parametrize("fallback", [None, torch.bfloat16, torch.float16])
