@@ -1,6 +1,7 @@
 // What a device must provide. Pointers belong to that device; nothing here knows of torch.
 #pragma once
 
+#include "core/grouped_job.h"
 #include "core/history.h"
 #include "core/loss_job.h"
 #include "core/producer_job.h"
@@ -28,6 +29,10 @@ class Kernels {
   virtual void dequantize(const Quantized& x, void* values, Dtype dtype) const = 0;
   // Always true of fp32.
   virtual bool dequantizes_to(Dtype dtype) const = 0;
+
+  virtual void group_table(const GroupTableJob& job) const = 0;
+  virtual void grouped_quantize(const GroupedQuantizeJob& job) const = 0;
+  virtual void fill_spare_rows(const SpareRowsJob& job) const = 0;
 
   virtual void advance_history(const AdvanceJob& job) const = 0;
   virtual void record_amax(const RecordJob& job) const = 0;

@@ -75,7 +75,7 @@ inline QuantizeJob oriented_for_memory(const QuantizeJob& job) {
 }
 
 // Where the casts of a `height` by `width` matrix go, whatever its elements come from: memory, or a
-// producer's arithmetic. The last four are as in QuantizeJob.
+// producer's arithmetic. What QuantizeJob has too means the same.
 struct CastTarget {
   int64_t height;
   int64_t width;
@@ -83,6 +83,9 @@ struct CastTarget {
   const Orientation& columns;
   float* block_amax;
   float* column_sums;
+  // A group of tokens shares its buffers with other groups, and sets these.
+  int64_t rows_written = padded(height);
+  int64_t columns_pitch = padded(height);
 };
 
 TORCHFP8_INLINE CastTarget target_of(const QuantizeJob& job) {

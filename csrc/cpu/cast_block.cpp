@@ -73,7 +73,8 @@ BlockCaster::BlockCaster(const Lanes& lanes, const CastTarget& target)
       rows_amax_(supplied_tensor_amax(target.rows)),
       columns_amax_(supplied_tensor_amax(target.columns)),
       reuses_rows_(has_one_scale(target.rows) && has_one_scale(target.columns) &&
-                   target.rows.scaling == target.columns.scaling && rows_amax_ == columns_amax_) {}
+                   target.rows.scaling == target.columns.scaling && rows_amax_ == columns_amax_ &&
+                   target.rows_written == padded(target.height)) {}
 
 void BlockCaster::cast(const Block& block, BlockPlace to) {
   block_ = &block;
@@ -157,7 +158,7 @@ void BlockCaster::quantize_rows() {
         multiplier = settle(side, extent, first_row_ + i, first_column_ + first,
                             measures_runs(side) ? lanes_.amax(values) : 0);
       }
-      if (side.data != nullptr && i < height_ && count > 0) {
+      if (side.data != nullptr && first_row_ + i < target_.rows_written && count > 0) {
         const int64_t offset = ((first_row_ + i) * padded(extent.depth)) + first_column_ + first;
         lanes_.encode(values, &multiplier, false, side.scaling.format, side.data + offset);
       }
@@ -195,7 +196,7 @@ void BlockCaster::quantize_columns() {
 
 void BlockCaster::write_transposed(const uint8_t* codes, int64_t codes_pitch) const {
   uint8_t* data = target_.columns.data;
-  const int64_t pitch = padded(target_.height);
+  const int64_t pitch = target_.columns_pitch;
   for (int64_t j = 0; j < width_; j += kPadding) {
     for (int64_t i = 0; i < height_; i += kPadding) {
       lanes_.transpose(codes + (i * codes_pitch) + j, codes_pitch,

@@ -16,6 +16,13 @@ namespace torchfp8::cuda {
 
 constexpr int kVectorsPerLine = kBlock / sizeof(uint4);
 
+// Shared memory allows a third block on an SM only on the data-centre chips.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
+constexpr int kCastBlocksPerSm = 3;
+#else
+[[maybe_unused]] constexpr int kCastBlocksPerSm = 2;  // The harness has no launch bounds.
+#endif
+
 struct CastShared {
   LineTable lines[2];  // rows, columns
   union {
@@ -168,7 +175,7 @@ __device__ __forceinline__ void write_mx_scales(const CastTarget& target, const 
   }
 }
 
-template <Format kFormat, Dtype kDtype>
+template <Format kFormat, bool kEndsAnywhere, Dtype kDtype>
 __device__ __forceinline__ void write_rows(const CastTarget& target, const Patch<kDtype>& patch,
                                            const BlockPlace& at, const CastShared& shared) {
   const bool odd = patch_across() % 2 != 0;
@@ -176,6 +183,7 @@ __device__ __forceinline__ void write_rows(const CastTarget& target, const Patch
   const int64_t row = at.first_row() + (int64_t{patch_down()} * kOctet) + (odd ? 1 : 0);
   const int64_t column = at.first_column() + (int64_t{patch_across() / 2} * kPadding);
   const bool inside = row < padded(target.height) && column < pitch;
+  const int64_t rows_left = kEndsAnywhere ? target.rows_written - row : kOctet;
   const auto multipliers = shared.lines[0].get(patch_across(), patch_down());
 #pragma unroll
   for (int i = 0; i < kOctet; i += 2) {
@@ -194,7 +202,7 @@ __device__ __forceinline__ void write_rows(const CastTarget& target, const Patch
     const uint2 got{__shfl_xor_sync(kAllLanes, sent.x, 1), __shfl_xor_sync(kAllLanes, sent.y, 1)};
     const uint2 left = odd ? got : codes[0];
     const uint2 right = odd ? codes[1] : got;
-    if (inside) {
+    if (inside && i < rows_left) {
       store_global(reinterpret_cast<uint4*>(target.rows.data + ((row + i) * pitch) + column),
                    uint4{left.x, left.y, right.x, right.y});
     }
@@ -222,7 +230,7 @@ __device__ __forceinline__ void write_columns(const CastTarget& target, const Bl
                                               const CastShared& shared) {
   constexpr int kLinesAtOnce = kCastThreads / kVectorsPerLine;
   const int vector = static_cast<int>(threadIdx.x) % kVectorsPerLine;
-  const int64_t pitch = padded(target.height);
+  const int64_t pitch = target.columns_pitch;
   const int64_t depth = at.first_row() + (int64_t{vector} * kPadding);
 #pragma unroll
   for (int first = 0; first < kBlock; first += kLinesAtOnce) {
@@ -230,7 +238,7 @@ __device__ __forceinline__ void write_columns(const CastTarget& target, const Bl
     const int patch = local / kOctet;
     const uint4 v = reinterpret_cast<const uint4*>(shared.staged[local])[vector ^ (patch / 2)];
     const int64_t line = at.first_column() + local;
-    if (line < padded(target.width) && depth < pitch) {
+    if (line < padded(target.width) && depth < padded(target.height)) {
       store_global(reinterpret_cast<uint4*>(target.columns.data + (line * pitch) + depth),
                    patch % 2 == 0 ? v : uint4{v.z, v.w, v.x, v.y});
     }
@@ -238,8 +246,8 @@ __device__ __forceinline__ void write_columns(const CastTarget& target, const Bl
 }
 
 // The whole thread block calls this. `patch` has zeros outside the target's matrix. A barrier must
-// come before the next use of `shared`.
-template <Dtype kDtype>
+// come before the next use of `shared`. `kEndsAnywhere` is for a target that sets `rows_written`.
+template <bool kEndsAnywhere = false, Dtype kDtype>
 __device__ __forceinline__ void cast_block(const Patch<kDtype>& patch, const CastTarget& target,
                                            const BlockPlace& at, CastShared& shared) {
   if (target.rows.amax != nullptr && target.rows.scaling.tile.is_tensor()) {
@@ -274,9 +282,9 @@ __device__ __forceinline__ void cast_block(const Patch<kDtype>& patch, const Cas
   write_mx_scales(target, at, shared);
   if (target.rows.data != nullptr) {
     if (target.rows.scaling.format == Format::kE4M3) {
-      write_rows<Format::kE4M3>(target, patch, at, shared);
+      write_rows<Format::kE4M3, kEndsAnywhere>(target, patch, at, shared);
     } else {
-      write_rows<Format::kE5M2>(target, patch, at, shared);
+      write_rows<Format::kE5M2, kEndsAnywhere>(target, patch, at, shared);
     }
   }
   if (target.columns.data != nullptr) {

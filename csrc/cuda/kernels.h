@@ -19,6 +19,9 @@ class CudaKernels final : public Kernels {
   void transpose(const TransposeJob& job) const override;
   void dequantize(const Quantized& x, void* values, Dtype dtype) const override;
   bool dequantizes_to(Dtype /*dtype*/) const override { return true; }
+  void group_table(const GroupTableJob& job) const override;
+  void grouped_quantize(const GroupedQuantizeJob& job) const override;
+  void fill_spare_rows(const SpareRowsJob& job) const override;
   void advance_history(const AdvanceJob& job) const override;
   void record_amax(const RecordJob& job) const override;
   void cross_entropy(const CrossEntropyJob& job) const override;

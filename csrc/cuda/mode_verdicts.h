@@ -32,7 +32,9 @@ inline size_t mode_of(Route route, const Scaling& a, const Scaling& b) {
   };
   return route == Route::kRescaled ? 0 : 1 + (5 * kind(a.tile)) + kind(b.tile);
 }
-using ModeVerdicts = std::array<std::atomic<Verdict>, 1 + (5 * 5)>;
+// After them comes torch's grouped GEMM, of which a device has one kind at most.
+constexpr size_t kGroupedMode = 1 + (5 * 5);
+using ModeVerdicts = std::array<std::atomic<Verdict>, kGroupedMode + 1>;
 
 // The route to take when `route`, which is not the emulated one, fails.
 inline Route next_slower(Route route, const Scaling& a, const Scaling& b) {

@@ -30,6 +30,7 @@ __device__ __forceinline__ T load_global(const T* address) {
 
 template <class T>
 __device__ __forceinline__ void store_global(T* address, T value) {
+  __builtin_assume(__isGlobal(address));  // The compiler cannot tell of a pointer that it loaded.
   *address = value;
 }
 

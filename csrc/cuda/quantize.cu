@@ -6,15 +6,8 @@
 namespace torchfp8::cuda {
 namespace {
 
-// Shared memory allows a third block on an SM only on the data-centre chips.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
-constexpr int kBlocksPerSm = 3;
-#else
-[[maybe_unused]] constexpr int kBlocksPerSm = 2;  // The harness has no launch bounds.
-#endif
-
 template <Dtype kDtype, bool kShifted>
-__global__ void __launch_bounds__(kCastThreads, kDtype == Dtype::kFloat32 ? 2 : kBlocksPerSm)
+__global__ void __launch_bounds__(kCastThreads, kDtype == Dtype::kFloat32 ? 2 : kCastBlocksPerSm)
     quantize_kernel(const TORCHFP8_GRID_CONSTANT QuantizeJob job, bool vectorizable,
                     unsigned blocks_across) {
   TORCHFP8_SHARED(CastShared, shared);

@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
+#include "ops/kernels/grouped.h"
 #include "ops/kernels/operators.h"
 
 namespace torchfp8::ops {
@@ -18,6 +19,11 @@ void register_kernels(torch::Library& library) {
   library.impl("_line_amax", TORCH_FN(line_amax));
   library.impl("_transpose", TORCH_FN(transpose));
   library.impl("_dequantize", TORCH_FN(dequantize));
+  library.impl("_group_table", TORCH_FN(group_table));
+  library.impl("_grouped_line_amax", TORCH_FN(grouped_line_amax));
+  library.impl("_grouped_quantize", TORCH_FN(grouped_quantize));
+  library.impl("_grouped_scaled_mm", TORCH_FN(grouped_scaled_mm));
+  library.impl("_grouped_mm", TORCH_FN(grouped_mm));
   library.impl("_advance_history", TORCH_FN(advance_history));
   library.impl("_record_amax", TORCH_FN(record_amax));
   library.impl("_norm_forward", TORCH_FN(norm_forward));
@@ -45,6 +51,14 @@ TORCH_LIBRARY(torchfp8, library) {
            "_transpose(Tensor data, Tensor scale, str scaling, Tensor? after=None) "
            "-> (Tensor, Tensor)",
            "_dequantize(Tensor data, Tensor scale, str scaling, ScalarType dtype) -> Tensor",
+           "_group_table(Tensor offsets, SymInt rows) -> Tensor",
+           "_grouped_line_amax(Tensor x, Tensor? table, SymInt groups) -> Tensor",
+           "_grouped_quantize(Tensor x, Tensor? table, SymInt groups, str? rows, str? columns, "
+           "Tensor? lines=None) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+           "_grouped_scaled_mm(Tensor a, Tensor a_scale, str a_scaling, Tensor b, Tensor b_scale, "
+           "str b_scaling, Tensor table, SymInt[] size, ScalarType out_dtype, bool fast_accum) "
+           "-> Tensor",
+           "_grouped_mm(Tensor a, Tensor b, Tensor table, SymInt groups) -> Tensor",
            "_advance_history(Tensor(a!) history, Tensor(b!) seen, Tensor pending, "
            "bool most_recent, float margin) -> Tensor",
            "_record_amax(Tensor(a!) pending, Tensor step, Tensor? input, Tensor? weight, "
@@ -71,6 +85,10 @@ TORCH_LIBRARY_IMPL(torchfp8, Autograd, library) {
        {"amax", "scale", "cast", "quantize", "_amax_candidates", "_line_amax", "_transpose",
         "_dequantize", "_advance_history", "_record_amax", "_norm_forward", "_norm_backward",
         "_swiglu_forward", "_swiglu_backward"}) {
+    library.impl(name, torch::CppFunction::makeFallthrough());
+  }
+  for (const char* name : {"_group_table", "_grouped_line_amax", "_grouped_quantize",
+                           "_grouped_scaled_mm", "_grouped_mm"}) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
   // A bias would expect one, so backward raises.

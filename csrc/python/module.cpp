@@ -38,6 +38,7 @@ PYBIND11_MODULE(_C, module) {
       .def_readonly("cpu_kernels", &BuildInfo::cpu_kernels);
   module.def("build_info", &torchfp8::ops::build_info);
   module.def("route", &torchfp8::ops::route);
+  module.def("grouped_route", &torchfp8::ops::grouped_route);
   module.def("casts_for", &casts_for);
   module.attr("WIDEST_NORM") = torchfp8::kWidestNorm;
   module.attr("NORM_WIDTH_MULTIPLE") = torchfp8::kNormWidthMultiple;

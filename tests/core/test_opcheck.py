@@ -47,6 +47,22 @@ def samples(device):
     yield "_advance_history", "", (random(5, 3), random(1), pending, False, 1.0)
     yield "_record_amax", "", (pending, step, random(2), None, random(6))
 
+    def experts():
+        return random(9, 40, grad=True), random(3, 24, 40, grad=True), offsets
+
+    # A cast of tokens has room that stays unwritten, so the layer's results stand in for it.
+    offsets = torch.tensor([2, 2, 8], dtype=torch.int32, device=device)
+    table, stack = ops._group_table(offsets, 9), random(3, 24, 40)
+    tokens = *ops._grouped_quantize(random(9, 40), table, 3, ROW, None)[:2], ROW
+    weights = *ops._grouped_quantize(stack, None, 3, ROW, None)[:2], ROW
+    yield "grouped_linear", "rowwise", experts()
+    yield "_grouped_linear", "mxfp8", (*experts(), "mxfp8")
+    yield "_group_table", "", (offsets, 9)
+    yield "_grouped_line_amax", "", (random(9, 40), table, 3)
+    yield "_grouped_quantize", "", (stack, None, 3, MX, SQUARE)
+    yield "_grouped_scaled_mm", "", (*tokens, *weights, table, (9, 24), torch.float16, True)
+    yield "_grouped_mm", "", (random(9, 40), stack, table, 3)
+
 
 CASES = [(name, variant) for name, variant, _ in samples("meta")]
 
@@ -65,7 +81,7 @@ def _allclose_takes_fp8(monkeypatch):
 
 
 @pytest.mark.parametrize("case", CASES, ids=" ".join)
-@pytest.mark.filterwarnings("ignore:torchfp8. cuBLASLt")
+@pytest.mark.filterwarnings("ignore:torchfp8. (cuBLASLt|sm_)")
 def test_opcheck(device, case):
     arguments = next(arguments for *key, arguments in samples(device) if tuple(key) == case)
     results = torch.library.opcheck(getattr(ops, case[0]).default, arguments)

@@ -308,7 +308,7 @@ Tensor linear(const Tensor& input, const Tensor& weight, const OptionalTensor& b
 
 }  // namespace
 
-void check_layer_arguments(const Tensor& input, const Tensor& weight, const OptionalTensor& bias) {
+void check_layer_tensors(const Tensor& input, const Tensor& weight) {
   checked_dtype(input.scalar_type(), "the input");
   checked_dtype(weight.scalar_type(), "the weight");
   TORCH_CHECK(input.is_cpu() || input.is_cuda() || input.is_meta(), "the input is on ",
@@ -317,6 +317,10 @@ void check_layer_arguments(const Tensor& input, const Tensor& weight, const Opti
   TORCH_CHECK(input.layout() == at::kStrided && !input.is_nested(),
               "the input is sparse or a strided nested tensor. Pass a dense or a jagged one.");
   TORCH_CHECK(weight.layout() == at::kStrided, "the weight is sparse. Pass a dense one.");
+}
+
+void check_layer_arguments(const Tensor& input, const Tensor& weight, const OptionalTensor& bias) {
+  check_layer_tensors(input, weight);
   TORCH_CHECK_VALUE(weight.dim() == 2, "the weight has shape ", weight.sym_sizes(),
                     ". It needs [out_features, in_features].");
   TORCH_CHECK_VALUE(input.dim() > 0, "the input is a scalar. It needs the shape [..., ",

@@ -17,6 +17,8 @@ Tensor layer_linear(const Tensor& input, const Tensor& weight, const OptionalTen
                     const OperandParts& weight_parts = {}, OptionalText weight_scaling = {},
                     const OptionalTensor& grad_report = {}, bool grad_is_cast = false);
 
+// Their dtypes, devices and layouts; then their shapes too.
+void check_layer_tensors(const Tensor& input, const Tensor& weight);
 void check_layer_arguments(const Tensor& input, const Tensor& weight, const OptionalTensor& bias);
 
 // The dtype that nn.Linear would give. Under autocast, operands are quantized as they come:

@@ -3,7 +3,6 @@
 #include <ATen/ops/empty.h>
 
 #include <cmath>
-#include <random>
 
 #include "ops/kernels/operators.h"
 
@@ -20,26 +19,12 @@ constexpr std::array<std::array<int64_t, 2>, 2> kSides{{{144, 160}, {512, 384}}}
 // tensor cores keep about 14 bits of each partial sum. A misplaced scale costs many times more.
 constexpr double kTolerance = 0x1p-7;
 
-// Magnitudes change with every kind of tile, so that a scale read from the wrong place shows.
-Tensor sample(int64_t rows, int64_t columns, std::minstd_rand& random) {
-  Tensor x = at::empty({rows, columns}, at::TensorOptions(at::kCPU).dtype(at::kFloat));
-  auto* next = writable<float>(x);
-  std::uniform_real_distribution<float> uniform(-1, 1);
-  for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t j = 0; j < columns; ++j) {
-      const int64_t exponent = (i % 3) + ((i / 5 + j / 32) % 2) + ((i / kBlock + j / kBlock) % 3);
-      *next++ = std::ldexp(uniform(random), static_cast<int>(exponent));
-    }
-  }
-  return x;
-}
-
 // With e4m3 and scales that are powers of two, the values are exact even in bf16 and TF32. So the
 // reference does not depend on torch's settings for the precision of products.
 Fp8 sample_operand(int64_t lines, Tile tile, std::minstd_rand& random) {
   const Scaling scaling{.tile = tile, .rounding = Rounding::kE8M0};
   const QuantizeResult result =
-      quantize(sample(lines, kDepth, random), to_text(scaling), {}, {}, {}, false, false);
+      quantize(check_sample(lines, kDepth, random), to_text(scaling), {}, {}, {}, false, false);
   return {.data = or_undefined(std::get<0>(result)),
           .scale = or_undefined(std::get<1>(result)),
           .scaling = scaling};
@@ -65,6 +50,19 @@ bool is_close(const Tensor& result, Product product) {
 
 }  // namespace
 
+Tensor check_sample(int64_t rows, int64_t columns, std::minstd_rand& random) {
+  Tensor x = at::empty({rows, columns}, at::TensorOptions(at::kCPU).dtype(at::kFloat));
+  auto* next = writable<float>(x);
+  std::uniform_real_distribution<float> uniform(-1, 1);
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = 0; j < columns; ++j) {
+      const int64_t exponent = (i % 3) + ((i / 5 + j / 32) % 2) + ((i / kBlock + j / kBlock) % 3);
+      *next++ = std::ldexp(uniform(random), static_cast<int>(exponent));
+    }
+  }
+  return x;
+}
+
 // The operands and the reference are the CPU's, so the verdict is on the library alone.
 Verdict check_mode(const Product& like, cuda::Route route, Multiply multiply) {
   // Not torch's generator, whose stream is the user's. Each mode has its own values, so an output
@@ -76,7 +74,7 @@ Verdict check_mode(const Product& like, cuda::Route route, Multiply multiply) {
                           .b = sample_operand(n, like.b.scaling.tile, random),
                           .m = m,
                           .n = n,
-                          .bias = sample(1, n, random)[0].mul(256).to(at::kBFloat16),
+                          .bias = check_sample(1, n, random)[0].mul(256).to(at::kBFloat16),
                           .out_dtype = at::kBFloat16,
                           .fast_accum = true};
     if (const OptionalTensor result = multiply(moved_to(like.a.data.device(), product))) {

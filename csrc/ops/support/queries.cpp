@@ -1,6 +1,7 @@
 #include "ops/support/queries.h"
 
 #include "cpu/lanes.h"
+#include "cuda/grouped_route.h"
 #include "ops/support/device.h"
 
 #ifdef TORCHFP8_WITH_CUDA
@@ -27,6 +28,18 @@ std::string_view route(const std::string& device_name, std::string_view a, std::
         cuda::trusted_route(hardware_of(device), verdicts_of(device), of_a, of_b));
   }
   return device.is_cpu() ? "CPU" : "none";
+}
+
+std::string grouped_route(const std::string& device_name, std::string_view a, std::string_view b,
+                          int64_t groups, int64_t depth) {
+  const c10::Device device(device_name);
+  if (device.is_cuda() &&
+      cuda::trusts_grouped_gemm(hardware_of(device), verdicts_of(device),
+                                {parse_scaling(a), parse_scaling(b), groups, padded(depth)})) {
+    return "grouped GEMM";
+  }
+  const std::string dense(route(device_name, a, b));
+  return device.is_meta() ? dense : dense + " for each expert";
 }
 
 }  // namespace torchfp8::ops

@@ -18,5 +18,8 @@ BuildInfo build_info();
 // How `device` ("cpu", "cuda:0") multiplies operands with these scalings. A mode that has not yet
 // been used counts as right.
 std::string_view route(const std::string& device, std::string_view a, std::string_view b);
+// The same for `groups` experts. `depth` is the weights' side along K, or 0 for their gradient.
+std::string grouped_route(const std::string& device, std::string_view a, std::string_view b,
+                          int64_t groups, int64_t depth);
 
 }  // namespace torchfp8::ops

@@ -1,0 +1,40 @@
+// The kernels for experts: Note [Groups].
+#include "cpu/cast_block.h"
+#include "cpu/kernels.h"
+
+namespace torchfp8::cpu {
+
+void CpuKernels::group_table(const GroupTableJob& job) const {
+  sum_groups(job);
+  for (int32_t band = 0; band < most_bands(job.rows, job.table.groups); ++band) {
+    assign_band(job.table, band);
+  }
+}
+
+void CpuKernels::grouped_quantize(const GroupedQuantizeJob& job) const {
+  const int64_t across = ceil_div(job.x.columns, kBlock);
+  const int64_t blocks = job.bands() * across;
+  const int64_t elements = job.x.rows * job.x.columns * (job.is_stack() ? job.table.groups : 1);
+  const auto cast_blocks = [&](int /*share*/, int64_t begin, int64_t end) {
+    Block block;
+    for (int64_t index = begin; index < end; ++index) {
+      const BlockPlace whole = BlockPlace::at(index, across);
+      const Group group = group_at(job, whole.down);
+      if (group.index == kNoGroup) {
+        return;  // Spare bands come last.
+      }
+      const Orientation rows = rows_of(job, group);
+      const Orientation columns = columns_of(job, group);
+      const BlockPlace at = place_in(group, whole, across);
+      block.load(lanes_, matrix_of(job, group), at);
+      BlockCaster(lanes_, target_of(job, group, rows, columns)).cast(block, at);
+    }
+  };
+  in_shares(thread_count(threads_, blocks, elements), blocks, cast_blocks);
+}
+
+void CpuKernels::fill_spare_rows(const SpareRowsJob& job) const {
+  std::fill(job.values + job.first_element(), job.values + (job.rows * job.width), job.filling());
+}
+
+}  // namespace torchfp8::cpu

@@ -1,0 +1,94 @@
+// The kernels for experts. They read the groups' sizes on the device, so the host never waits, and
+// their launches do not depend on how many groups there are. See Note [Groups].
+#include <new>
+
+#include "cuda/cast_block.cuh"
+#include "cuda/kernels.h"
+
+namespace torchfp8::cuda {
+namespace {
+
+constexpr int kTableThreads = 256;
+constexpr int kFillThreads = 256;
+constexpr int64_t kFillBlocks = 1024;  // They all fit on an H100 at once.
+
+// One block. The sums are a chain of a few instructions for each group, which one thread follows.
+__global__ void __launch_bounds__(kTableThreads) group_table_kernel(const GroupTableJob job) {
+  if (threadIdx.x == 0) {
+    sum_groups(job);
+  }
+  __syncthreads();
+  const int32_t bands = most_bands(job.rows, job.table.groups);
+  for (auto band = static_cast<int32_t>(threadIdx.x); band < bands; band += kTableThreads) {
+    assign_band(job.table, band);
+  }
+}
+
+struct GroupedShared {
+  CastShared cast;
+  // The group's two Orientations. Threads choose between them at run time, which in registers would
+  // need a stack. They are bytes because shared memory takes no type that has initializers.
+  alignas(Orientation) unsigned char sides[2][sizeof(Orientation)];
+};
+
+// The quantize kernel, with each block of 128x128 inside one group. The grid has the most blocks
+// that any offsets need, and those left over return at once.
+// Traffic per element: the input once, and one byte for each orientation.
+template <Dtype kDtype>
+__global__ void __launch_bounds__(kCastThreads, kDtype == Dtype::kFloat32 ? 2 : kCastBlocksPerSm)
+    grouped_quantize_kernel(const TORCHFP8_GRID_CONSTANT GroupedQuantizeJob job, bool vectorizable,
+                            unsigned blocks_across) {
+  TORCHFP8_SHARED(GroupedShared, shared);
+  // Last block first: whatever wrote or measured x just now left its end in the L2 cache.
+  const BlockPlace whole = BlockPlace::at(gridDim.x - 1 - blockIdx.x, blocks_across);
+  const Group group = group_at(job, whole.down);
+  if (group.index == kNoGroup) {
+    return;
+  }
+  const BlockPlace at = place_in(group, whole, blocks_across);
+  const auto patch = load_patch<kDtype, false>(matrix_of(job, group), vectorizable, at);
+  // Two warps work these out while the loads are in flight.
+  if (threadIdx.x == 0) {
+    new (shared.sides[0]) Orientation(rows_of(job, group));
+  } else if (threadIdx.x == kWarp) {
+    new (shared.sides[1]) Orientation(columns_of(job, group));
+  }
+  __syncthreads();
+  const auto* sides = reinterpret_cast<const Orientation*>(shared.sides);
+  cast_block</*kEndsAnywhere=*/true>(patch, target_of(job, group, sides[0], sides[1]), at,
+                                     shared.cast);
+}
+
+// Threads stride over vectors of 16 bytes. Traffic: the spare rows, written once.
+__global__ void __launch_bounds__(kFillThreads) spare_rows_kernel(const SpareRowsJob job) {
+  const uint32_t pair = job.filling() * 0x10001U;
+  const int64_t end = job.rows * job.width / kOctet;
+  const int64_t stride = int64_t{gridDim.x} * kFillThreads;
+  const int64_t own = (int64_t{blockIdx.x} * kFillThreads) + threadIdx.x;
+  for (int64_t vector = (job.first_element() / kOctet) + own; vector < end; vector += stride) {
+    store_global(reinterpret_cast<uint4*>(job.values) + vector, uint4{pair, pair, pair, pair});
+  }
+}
+
+}  // namespace
+
+void CudaKernels::group_table(const GroupTableJob& job) const {
+  launch(group_table_kernel, 1, kTableThreads, stream_, job);
+}
+
+void CudaKernels::grouped_quantize(const GroupedQuantizeJob& job) const {
+  const int64_t across = ceil_div(job.x.columns, kBlock);
+  const bool vectorizable =
+      is_vectorizable(job.x) && job.stack_stride * element_bytes(job.x.dtype) % sizeof(uint4) == 0;
+  with_dtype(job.x.dtype, [&]<Dtype kDtype>() {
+    launch(grouped_quantize_kernel<kDtype>, across * job.bands(), kCastThreads, stream_, job,
+           vectorizable, static_cast<unsigned>(across));
+  });
+}
+
+void CudaKernels::fill_spare_rows(const SpareRowsJob& job) const {
+  const int64_t blocks = ceil_div(job.rows * job.width / kOctet, kFillThreads);
+  launch(spare_rows_kernel, smaller(blocks, kFillBlocks), kFillThreads, stream_, job);
+}
+
+}  // namespace torchfp8::cuda
