@@ -234,3 +234,27 @@ def test_set_while_tracing():
     for flags in (first, second):
         compiled(torch.ones(2), flags)
     assert (first.traced, second.traced) == (True, False)
+
+
+def test_base_of():
+    x = torch.ones(2, 3, 4)
+    assert compat.base_of(x.mT[1:]) is compat.base_of(x) is x
+    assert compat.base_of(x.mT.contiguous()) is not x
+
+
+def test_show_grouped_mm_to_modes():
+    class Replaces(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return -args[0] if func is torch._grouped_mm else func(*args, **(kwargs or {}))
+
+    def function(x):
+        compat.show_grouped_mm_to_modes()
+        with Replaces():
+            return torch._grouped_mm(x, x)
+
+    assert torch.compile(function, backend="eager", fullgraph=True)(torch.ones(1)) == -1
+
+
+def test_grouped_mms():
+    x, weight, ends = torch.ones(3, 4), torch.ones(1, 4, 4), torch.tensor([3], dtype=torch.int32)
+    assert all(grouped_mm(x, weight, ends).eq(4).all() for grouped_mm in compat.GROUPED_MMS)

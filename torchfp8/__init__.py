@@ -11,6 +11,7 @@ from torchfp8._convert import convert_from_float8, convert_to_float8
 from torchfp8._diagnostics import flops as _flops  # noqa: F401 (it registers the formulas)
 from torchfp8._diagnostics.monitor import monitor
 from torchfp8._diagnostics.summary import summary
+from torchfp8._nn.grouped import grouped_linear
 from torchfp8._nn.linear import Float8Linear
 from torchfp8._nn.loss import linear_cross_entropy
 from torchfp8._recipe import Recipe
@@ -29,6 +30,7 @@ __all__ = [
     "autocast",
     "convert_from_float8",
     "convert_to_float8",
+    "grouped_linear",
     "large_enough",
     "linear_cross_entropy",
     "load_scaling_state_dict",

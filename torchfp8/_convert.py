@@ -16,8 +16,10 @@ from torchfp8._conversion import (
     storing,
 )
 from torchfp8._conversion.fusion import forwards as fusion
+from torchfp8._conversion.roles import Role
 from torchfp8._conversion.selection import Filter, as_patterns, is_wanted, obstacle, skipped_by
 from torchfp8._conversion.sites import Site, converted_sites, sites
+from torchfp8._nn.grouped import recipe_for_experts
 from torchfp8._nn.linear import Converted
 from torchfp8._recipe import Recipe, as_recipe
 from torchfp8._state.site_state import Cohort, SiteState, attribute_for, states_of
@@ -37,6 +39,7 @@ def convert_to_float8(
     skip: str | Iterable[str] = (),
     fuse_loss: bool = False,
     store_frozen: bool = False,
+    experts: bool = False,
 ) -> Model:
     """Makes the linear layers of `model` compute in FP8, in place, and returns `model`.
 
@@ -56,6 +59,8 @@ def convert_to_float8(
             its loss with `linear_cross_entropy`. It then returns no logits.
         store_frozen: Whether converted weights that need no gradient are kept as FP8 alone, in half
             the memory. `state_dict()` then has their dequantized values.
+        experts: Whether a mixture's experts that are held as 3-D parameters convert too. Under
+            "tensorwise" and "delayed" they take "rowwise". `filter_fn` is not asked about them.
 
     Example:
         model = torchfp8.convert_to_float8(model, "rowwise", fuse=True)
@@ -64,13 +69,14 @@ def convert_to_float8(
     chosen = as_recipe(recipe)
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn is {filter_fn!r}. Pass a function of (module, name), or None.")
-    for name, flag in (("fsdp_all_gather", fsdp_all_gather), ("store_frozen", store_frozen)):
+    flags = {"fsdp_all_gather": fsdp_all_gather, "store_frozen": store_frozen, "experts": experts}
+    for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{name} is {flag!r}. Pass True or False.")
     found, patterns = sites(model), as_patterns(skip)
     skipped = skipped_by(patterns, model, found)
     possible = [site for site in found if site not in skipped and not obstacle(site)]
-    selected = [site for site in possible if is_wanted(site, filter_fn)]
+    selected = [site for site in possible if is_wanted(site, filter_fn, experts)]
     _parallel.check(model, selected, fsdp_all_gather)
     if returning := [site for site in found if site in skipped and site.state is not None]:
         _restore(model, returning)
@@ -149,7 +155,8 @@ def _has_converted_site(module: nn.Module) -> bool:
     return any(map(states_of, (module, *children)))
 
 
-def _convert(site: Site, recipe: Recipe) -> None:
+def _convert(site: Site, given: Recipe) -> None:
+    recipe = recipe_for_experts(given) if site.role is Role.EXPERT else given
     state, device = site.state, site.stored_weights()[0].device
     if state is None:
         for module in (site.module, *site.owners()):
@@ -159,6 +166,8 @@ def _convert(site: Site, recipe: Recipe) -> None:
         scaling_state.take_up_unused_histories(site, state)
     elif state.recipe != recipe:
         state.set_recipe(recipe, device)
+    if site.role is Role.EXPERT:
+        state.replaced_recipe = None if recipe is given else given.name
     for parent, _ in site.parents:
         is_encoder = isinstance(parent, nn.TransformerEncoderLayer)
         if is_encoder and _block_fast_path not in hooks_around(parent):

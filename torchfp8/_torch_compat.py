@@ -29,6 +29,9 @@ FSDP_MARK = "_is_fsdp_managed_module"
 
 _opaque: list[Callable[..., object]] = []
 
+#: What code called before F.grouped_mm existed, and what that calls.
+GROUPED_MMS = (torch._grouped_mm, torch.ops.aten._grouped_mm, torch.ops.aten._grouped_mm.default)
+
 
 def backward_pass_id() -> int | None:
     """Of the backward pass that runs on this thread. A forward inside one is a recomputation."""
@@ -169,6 +172,16 @@ def tensor_without_memory(
     return tensor
 
 
+def base_of(x: Tensor) -> Tensor:
+    """The tensor that `x` is a view of, or else `x`. Dynamo can tell this, but no storage."""
+    return x if x._base is None else x._base
+
+
+def shard_of(dtensor: Any) -> Tensor:
+    """What `to_local()` returns, or returns a view of."""
+    return dtensor._local_tensor
+
+
 def written_by(func: Any, args: Sequence[object], kwargs: dict[str, Any]) -> list[object]:
     """The arguments that an operator writes to, and the items of those that are lists."""
     arguments = func._schema.arguments
@@ -228,6 +241,15 @@ def register_opaque() -> bool:
 
 # torch.compiler.assume_constant_result, without its import of Dynamo: run it, do not trace it.
 register_opaque._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def show_grouped_mm_to_modes() -> bool:
+    """Has Dynamo pass `torch._grouped_mm` to a TorchFunctionMode, as eager code does."""
+    torch._dynamo.variables.torch.get_overridable_functions().add(torch._grouped_mm)
+    return True
+
+
+show_grouped_mm_to_modes._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def autocast_widens(operator: str, device_type: str) -> bool:

@@ -103,7 +103,7 @@ def test_falcon_keeps_its_dtype_under_autocast(device):
         assert_fp8_rounding_of(converted_copy(plain)(x), plain(x))
 
 
-def test_mixtrals_experts_are_not_covered():
+def test_mixtrals_experts_count_against_the_share():
     summary = torchfp8.summary(converted_copy(build("mixtral", "cpu")))
     attention_and_head, experts, router = 4 * 32 * 32 + 64 * 32, 8 * 3 * 32 * 48, 8 * 32
     assert summary.fp8_weights == attention_and_head - 64 * 32

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from torchfp8._conversion import classes
+from torchfp8._conversion import classes, experts
 from torchfp8._conversion.roles import Role
 from torchfp8._conversion.source import reached_from_forward
 from torchfp8._nn.attention import PACKED, SEPARATE, MultiheadAttentionForward
@@ -65,6 +65,8 @@ def converted_class(cls: type) -> type:
         return cls
     if cls is nn.Linear:
         return Float8Linear
+    if _known_base(cls) is None:
+        return _converted_experts(cls, experts.forward_for(cls))  # type: ignore[arg-type]
     redirects = calls_functional_linear(cls)  # Asked each time, as its forward may be patched.
     return _converted_class(cls, redirects)  # type: ignore[arg-type]
 
@@ -82,6 +84,11 @@ def _converted_class(cls: type, redirects: bool) -> type:
         if redirects:
             bases = (RedirectedForward, *bases)
     return classes.subclass(cls, f"Float8{cls.__name__}", bases, blank_converted)
+
+
+@cache
+def _converted_experts(cls: type, forward: type[Converted]) -> type:
+    return classes.subclass(cls, f"Float8{cls.__name__}", (forward, cls), blank_converted)
 
 
 def blank_converted(original: type) -> object:

@@ -63,7 +63,7 @@ def unswapped(cls: type) -> type:
 def has_foreign_forward(module: nn.Module) -> bool:
     """Whether the instance has a forward that a change of class would not reach."""
     attributes = vars(module)
-    if "forward" not in attributes:
+    if "forward" not in attributes or _parallel_experts_cell(module) is not None:
         return False
     # accelerate's hooks look up `_old_forward` on every call.
     forward = attributes.get("_old_forward" if "_hf_hook" in attributes else "forward")
@@ -80,9 +80,26 @@ def wraps_class_forward(module: nn.Module) -> bool:
 
 def swap(module: nn.Module, counterpart: Callable[[type], type]) -> None:
     bound = [name for name, value in vars(module).items() if _is_class_forward(module, value)]
+    cell = _parallel_experts_cell(module)
     module.__class__ = _rebased(type(module), counterpart)
+    if cell is not None:
+        cell.cell_contents = types.MethodType(type(module).forward, module)
     for name in bound:
         setattr(module, name, types.MethodType(type(module).forward, module))
+
+
+def _parallel_experts_cell(module: nn.Module) -> types.CellType | None:
+    """Where transformers' expert parallelism holds the class's forward for this module.
+
+    `from_pretrained` wraps it on the instance, before anyone could convert the model.
+    """
+    wrapper = vars(module).get("forward")
+    if not isinstance(wrapper, types.FunctionType) or not hasattr(module, "has_gate"):
+        return None
+    if wrapper.__module__ != "transformers.distributed.tensor_parallel":
+        return None
+    cells = wrapper.__closure__ or ()
+    return next((cell for cell in cells if _is_class_forward(module, cell.cell_contents)), None)
 
 
 def _rebased(cls: type, counterpart: Callable[[type], type]) -> type:

@@ -31,7 +31,7 @@ def bare_matrices(
 
 def bare_matrix_reason(parameter: Tensor) -> str:
     if parameter.dim() == 3:
-        return "3-D weights, such as those of experts, are not covered"
+        return "3-D weights convert only in known experts, or where a grouped GEMM takes them"
     return "it is a bare parameter, not a linear layer"
 
 

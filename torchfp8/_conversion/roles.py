@@ -18,7 +18,7 @@ class Role(enum.Enum):
     #: Chooses each token's experts.
     ROUTER = "router"
     ADAPTER = "adapter"
-    #: A stack of experts' weights. Only a class's `Adapter` declares it.
+    #: A stack of experts' weights. The module's class declares it.
     EXPERT = "expert"
 
 

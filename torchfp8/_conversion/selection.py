@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from torchfp8._conversion import adapters, classes, names
+from torchfp8._conversion import adapters, classes, experts, names
 from torchfp8._conversion.roles import Role, Roles
 from torchfp8._conversion.sites import Site, sites_of
 from torchfp8._conversion.source import bypasses_child
@@ -28,6 +28,7 @@ LEFT_BY_DEFAULT = {
     Role.HEAD: "it is a vocabulary head, where FP8 does the most harm",
     Role.ROUTER: "it is a router, where FP8 would change the choice of experts",
     Role.ADAPTER: "it is a PEFT adapter matrix",
+    Role.EXPERT: "experts convert only with experts=True",
 }
 
 Filter = Callable[[nn.Module, str], bool]
@@ -42,8 +43,10 @@ class _SiteName(str):
         return str, (str(self),)
 
 
-def is_wanted(site: Site, filter_fn: Filter | None) -> bool:
-    """Whether the filter takes the site or, without one, the default does."""
+def is_wanted(site: Site, filter_fn: Filter | None, takes_experts: bool = False) -> bool:
+    """Whether the filter takes the site or, without one, the default does. It sees no experts."""
+    if site.role is Role.EXPERT:
+        return takes_experts and default_exclusion(site) == LEFT_BY_DEFAULT[Role.EXPERT]
     if filter_fn is None:
         return not default_exclusion(site)
     module, module_names = site.module, site.module_names
@@ -101,12 +104,12 @@ def obstacle(site: Site) -> str | None:
     has_fp8_owner = any(not _forward_obstacle(owner) for owner in site.owners())
     if parents and not has_fp8_owner and all(bypasses_child(*each) for each in parents):
         return f"{parents[0][0].__name__} reads its weight without calling it"
-    return _weight_obstacle(site) or _forward_obstacle(site.module)
+    return _weight_obstacle(site) or _forward_obstacle(site.module, site.parameter)
 
 
 def default_exclusion(site: Site) -> str | None:
     """Why the site is left alone when there is no filter."""
-    if min(site.shape) < SMALLEST_DIMENSION:
+    if min(site.shape[-2:]) < SMALLEST_DIMENSION:
         return f"a dimension is under {SMALLEST_DIMENSION}"
     return LEFT_BY_DEFAULT.get(site.role)
 
@@ -147,7 +150,7 @@ def _multiplied_shape(site: Site) -> list[int]:
 
 def _weight_obstacle(site: Site) -> str | None:
     weights = site.stored_weights()
-    if not weights or len(site.shape) != 2:
+    if not weights or len(site.shape) != (3 if site.role is Role.EXPERT else 2):
         return "its weight is not a matrix"
     for weight in weights:
         kind = type(weight)
@@ -163,13 +166,15 @@ def _weight_obstacle(site: Site) -> str | None:
     return None
 
 
-def _forward_obstacle(module: nn.Module) -> str | None:
+def _forward_obstacle(module: nn.Module, parameter: str = "weight") -> str | None:
     # A wrapper that was added after conversion holds the FP8 forward.
     if classes.has_foreign_forward(module) and not (
         isinstance(module, Converted) and classes.wraps_class_forward(module)
     ):
         return "its forward is replaced on the instance"
     cls = classes.original_class(module)
+    if adapters.adapter_for(cls) is None:
+        return experts.obstacle(module, cls, parameter)
     if issubclass(cls, Converted) or adapters.inherits_gemm(cls):
         return None
     if not adapters.calls_functional_linear(cls):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from torchfp8._conversion import classes, experts
 from torchfp8._conversion.adapters import adapter_for
 from torchfp8._conversion.roles import Role, Roles
 from torchfp8._state.site_state import SiteState, attribute_for
@@ -37,16 +38,21 @@ class Site:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """[out_features, in_features], however the weight is stored."""
+        """[out_features, in_features], however the weight is stored. Experts come before them."""
         module = self.module
         if not parametrize.is_parametrized(module, self.parameter):
             weight = getattr(module, self.parameter, None)
             if isinstance(weight, Tensor) and not nn.parameter.is_lazy(weight):
-                return tuple(weight.shape[::-1] if self.transposed else weight.shape)
+                return self._in_order(weight.shape)
+        if self.role is Role.EXPERT:
+            return self._in_order(max(self.stored_weights(), key=Tensor.numel).shape)
         if self.parameter != "weight":
             return tuple(max(self.stored_weights(), key=Tensor.numel).shape)
         sides = ("nf", "nx") if self.transposed else ("out_features", "in_features")
         return tuple(getattr(module, side) for side in sides)
+
+    def _in_order(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-2], *shape[:-3:-1]) if self.transposed else tuple(shape)
 
     def owners(self) -> list[nn.Module]:
         """The parents whose FP8 forward multiplies by this weight, as attention's does."""
@@ -91,7 +97,8 @@ def sites_of(module: nn.Module) -> list[Site]:
     """The module's own, without names, parents or a role that only the model shows."""
     adapter = adapter_for(type(module))
     if adapter is None:
-        return []
+        stacks, transposed = experts.stacks_of(module, classes.original_class(module))
+        return [Site(module, name, transposed, Role.EXPERT) for name in stacks]
     # A module with several kinds of weight registers those that it lacks as None.
     names = [
         x for x in adapter.parameters if x == "weight" or module._parameters.get(x, x) is not None

@@ -9,6 +9,7 @@ from torch import nn
 from torchfp8._conversion import classes
 from torchfp8._conversion.fusion.forwards import Fused, why_not_fused
 from torchfp8._diagnostics.table import display_name
+from torchfp8._nn.experts import GatedExperts
 
 # Fusion goes by arithmetic. These are the names of classes that a user would expect it to take.
 _EXPECTED = re.compile(r"(layer|rms)norm|mlp$|swiglu|feedforward$", re.IGNORECASE)
@@ -31,7 +32,7 @@ class FusionRecord:
 def fusion_records(model: nn.Module) -> Iterator[FusionRecord]:
     for name, module in model.named_modules():
         kind = classes.original_class(module).__name__
-        if isinstance(module, Fused) or _EXPECTED.search(kind):
+        if isinstance(module, (Fused, GatedExperts)) or _EXPECTED.search(kind):
             yield FusionRecord(name, kind, why_not_fused(module))
 
 

@@ -21,7 +21,14 @@ def _fused_loss(model: nn.Module, sites: Sequence[Site]) -> Iterable[tuple[Site,
     return ((site, "fused with the loss") for site in sites if site.module in heads)
 
 
+def _replaced_recipe(model: nn.Module, sites: Sequence[Site]) -> Iterable[tuple[Site, str]]:
+    for site in sites:
+        if site.state is not None and (name := site.state.replaced_recipe):
+            yield site, f"{site.state.recipe.name}, since the grouped GEMM cannot run {name}"
+
+
 NOTES: list[Notes] = [
+    _replaced_recipe,
     _fused_loss,
     _unused_history,
     storing.notes,

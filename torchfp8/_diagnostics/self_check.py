@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfp8._native import _C, ops
+from torchfp8._nn.grouped import grouped_linear
 from torchfp8._nn.linear import Float8Linear
 from torchfp8._nn.loss import linear_cross_entropy
 from torchfp8._recipe import PRESETS, Recipe, fp8_gemms
@@ -31,6 +32,9 @@ FP8_TOLERANCE = 0.1
 # Devices sum in different orders and have their own exp, which can move a bf16 result by one step.
 PRODUCER_TOLERANCE = 1e-2
 SUM_TOLERANCE = 1e-5
+# Each group's end: an idle one, a single row, more than a band of 128, and spare rows.
+GROUP_ENDS = (0, 1, 150, 150, 190)
+GROUPED_RECIPES = ("rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8")
 REPORTS = ("tensor", "lines")
 
 Results = Iterable[Tensor]
@@ -77,12 +81,18 @@ def against_cpu(device: torch.device) -> Iterator[Check]:
         yield check(f"scaled_mm {name}", partial(_scaled_mm, recipe), GEMM_TOLERANCE)
     for name, recipe in PRESETS.items():
         yield check(f"linear {name}", partial(_train, recipe), GEMM_TOLERANCE)
+    yield check("grouped quantize", _grouped_quantize)
+    for name in GROUPED_RECIPES:
+        yield check(f"grouped_linear {name}", partial(_experts, PRESETS[name]), GEMM_TOLERANCE)
 
 
 def against_torch(device: torch.device) -> Iterator[Check]:
     for name, recipe in PRESETS.items():
         actual, expected = partial(_train, recipe, device), partial(_train, None, CPU)
         yield Check(f"linear {name}", actual, expected, FP8_TOLERANCE)
+    for name in GROUPED_RECIPES:
+        actual, expected = partial(_experts, PRESETS[name], device), partial(_experts, None, CPU)
+        yield Check(f"grouped_linear {name}", actual, expected, FP8_TOLERANCE)
 
 
 def _bytes(x: Tensor) -> Tensor:
@@ -216,3 +226,31 @@ def _train(recipe: Recipe | None, device: torch.device) -> Results:
             output = layer(x)
             yield output.detach()
             yield from torch.autograd.grad(output, leaves, _sample(x, *output.shape))
+
+
+def _grouped_quantize(device: torch.device) -> Results:
+    offsets = torch.tensor(GROUP_ENDS, dtype=torch.int32, device=device)
+    groups = len(offsets)
+    for x, scaling in _operands(device):
+        table = ops._group_table(offsets, len(x))
+        rows, *_ = ops._grouped_quantize(x, table, groups, scaling.text, None)
+        yield from (table, ops._grouped_line_amax(x, table, groups), rows[: GROUP_ENDS[-1]])
+        stack = x[:192].unflatten(0, (4, -1))
+        yield from ops._grouped_quantize(stack, None, len(stack), scaling.text, scaling.text)
+
+
+def _experts(recipe: Recipe | None, device: torch.device) -> Results:
+    """The experts' output and gradients; with no recipe, those of a loop over them in fp32."""
+    offsets = torch.tensor(GROUP_ENDS, dtype=torch.int32, device=device)
+    for x in _inputs(device):
+        x = (x.float() if recipe is None else x).requires_grad_()
+        weight = _sample(x, len(offsets), OUT_FEATURES, x.shape[1]).requires_grad_()
+        if recipe is None:
+            matrices = (*weight, torch.zeros_like(weight[0]))  # The last is for the spare rows.
+            output = torch.cat(
+                list(map(nn.functional.linear, x.tensor_split(GROUP_ENDS), matrices))
+            )
+        else:
+            output = grouped_linear(x, weight, offsets, recipe)
+        yield output.detach()
+        yield from torch.autograd.grad(output, (x, weight), _sample(x, *output.shape))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchfp8._conversion import classes, sharing, storing
 from torchfp8._conversion.coverage import bare_matrices, bare_matrix_reason
+from torchfp8._conversion.roles import Role
 from torchfp8._conversion.selection import default_exclusion, obstacle
 from torchfp8._conversion.sites import Site, sites
 from torchfp8._diagnostics.fused import FusionRecord, fusion_lines, fusion_records
@@ -16,7 +17,7 @@ from torchfp8._diagnostics.notes import notes_by_site
 from torchfp8._diagnostics.runs import have_run
 from torchfp8._diagnostics.table import display_name, format_table, some_names
 from torchfp8._native import _C
-from torchfp8._recipe import GEMM_NAMES, fp8_gemms
+from torchfp8._recipe import GEMM_NAMES, Gemm, fp8_gemms
 
 HIGH_PRECISION = "high precision"
 
@@ -141,8 +142,7 @@ def _site_record(site: Site, sharing_parent: str | None) -> LayerRecord:
     device = str(site.stored_weights()[0].device)
     routes = dict.fromkeys(GEMM_NAMES, HIGH_PRECISION)
     for gemm_name, gemm in fp8_gemms(state.recipe):
-        b = storing.weight_scaling(site, gemm_name, gemm)
-        routes[gemm_name] = _C.route(device, gemm.a.text, b.text)
+        routes[gemm_name] = _route(site, device, gemm_name, gemm)
     return LayerRecord(
         site.name,
         kind,
@@ -152,6 +152,14 @@ def _site_record(site: Site, sharing_parent: str | None) -> LayerRecord:
         gather=state.parallel.gather_note(),
         shares_in=sharing_parent,
     )
+
+
+def _route(site: Site, device: str, gemm_name: str, gemm: Gemm) -> str:
+    if site.role is not Role.EXPERT:
+        return _C.route(device, gemm.a.text, storing.weight_scaling(site, gemm_name, gemm).text)
+    groups, outputs, inputs = site.shape
+    depth = {"output": inputs, "grad_input": outputs}.get(gemm_name, 0)
+    return _C.grouped_route(device, gemm.a.text, gemm.b.text, groups, depth)
 
 
 def _parameter_record(module: nn.Module, name: str, parameter: Tensor) -> LayerRecord:

@@ -1,5 +1,7 @@
 """A weight's casts, kept from one microbatch to the next."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,7 @@ class ReusedWeight:
 
     def __init__(self) -> None:
         self._stepping: list[object] = []
-        self._kept: tuple[Snapshot, CastSpec, History | None, Operand] | None = None
+        self._kept: tuple[Snapshot, CastSpec, object, Operand] | None = None
 
     def pause_for(self, optimizer: object) -> None:
         """While its optimizer steps, a weight may change unseen before a closure runs the model."""
@@ -30,19 +32,41 @@ class ReusedWeight:
         self, weight: Tensor, spec: CastSpec, history: History | None, amaxes: Tensor | None
     ) -> Operand | None:
         """`history` and `amaxes` are delayed scaling's. With None, the layer casts as usual."""
+
+        def cast() -> Operand:
+            # The history may lag this weight, and a clipped cast would serve every microbatch.
+            known = None if amaxes is None else amaxes.maximum(ops.amax(weight))
+            return Operand(*ops._cast_ahead.default(weight, *spec.texts, WEIGHT, known, None))
+
+        return self._kept_or(cast, weight, spec, history)
+
+    def stack_operand(self, stack: Tensor, source: Tensor, spec: CastSpec) -> Operand | None:
+        """For experts. `stack` is a view of `source`, or of a copy of it that this call made."""
+        if not has_version(stack):
+            return None
+        if stack.untyped_storage() is not source.untyped_storage() and stack._version > 0:
+            return None  # The copy has been written to.
+
+        def cast() -> Operand:
+            return Operand(*ops._grouped_quantize.default(stack, None, len(stack), *spec.texts))
+
+        form = stack.storage_offset(), stack.shape, stack.stride(), stack.dtype
+        return self._kept_or(cast, source, spec, form)
+
+    def _kept_or(
+        self, cast: Callable[[], Operand], weight: Tensor, spec: CastSpec, made_by: object
+    ) -> Operand | None:
+        """`made_by` is whatever else the casts depend on."""
         if self._stepping or not (any(spec) and has_version(weight)) or in_selective_checkpoint():
             return None
         if weight.is_cuda and torch.cuda.is_current_stream_capturing():
             return None  # A replay must cast the weight of its own day.
         if self._kept is not None:
-            snapshot, held, scaled_by, operand = self._kept
-            if scaled_by == history and spec.is_within(held) and snapshot.shows(weight):
+            snapshot, held, held_by, operand = self._kept
+            if held_by == made_by and spec.is_within(held) and snapshot.shows(weight):
                 return operand
             del operand
             self._kept = None  # Its memory serves the casts that replace it.
-        if amaxes is not None:
-            # The history may lag this weight, and a clipped cast would serve every microbatch.
-            amaxes = amaxes.maximum(ops.amax(weight))
-        operand = Operand(*ops._cast_ahead.default(weight, *spec.texts, WEIGHT, amaxes, None))
-        self._kept = Snapshot(weight), spec, history, operand
+        operand = cast()
+        self._kept = Snapshot(weight), spec, made_by, operand
         return operand

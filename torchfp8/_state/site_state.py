@@ -91,6 +91,8 @@ class SiteState:
     make_parallel: ClassVar[Callable[[SiteState], Parallel]]
     #: Whether `summary` owes an account of what was fused.
     asked_to_fuse = False
+    #: The name of the recipe that was asked for, where experts take another.
+    replaced_recipe: str | None = None
 
     #: Why `store_frozen=True` left the weight in high precision.
     why_not_stored: str | None = None

@@ -94,7 +94,8 @@ class Float8Plugin:
         module.to(dtype=self.weights_dtype)
         if self.replace_layers is not False:
             self._replace_layers(module)
-        others = {state.recipe for _, state in converted_sites(module)} - {self.recipe}
+        states = (x for _, x in converted_sites(module) if x.replaced_recipe != self.recipe.name)
+        others = {state.recipe for state in states} - {self.recipe}
         if others and self._recipe_was_given:
             warnings.warn(
                 f"The model has layers that were converted with {sorted(r.name for r in others)}. "

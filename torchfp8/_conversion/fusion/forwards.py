@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfp8._conversion import classes, sharing
+from torchfp8._conversion import classes, experts, sharing
 from torchfp8._conversion.fusion import patterns
 from torchfp8._conversion.fusion.patterns import GatedMlp, Match, TorchNorm, WrittenOutNorm
 from torchfp8._native import _C
+from torchfp8._nn.experts import FUSED_ACTIVATION, GatedExperts
 from torchfp8._nn.linear import Converted
 from torchfp8._nn.mlp import gated_mlp
 from torchfp8._nn.norm import are_plain, fits_norm_kernel, fused_norm, memory_order
@@ -42,6 +43,8 @@ class Fused(sharing.HoldsFormula):
 def fuse(model: nn.Module) -> None:
     found, unsuited = False, []
     for name, module in model.named_modules():
+        if isinstance(module, GatedExperts) and _has_swiglu(module):
+            found, vars(module)[FUSED_ACTIVATION] = True, module.act_fn
         if isinstance(module, Converted) or classes.has_foreign_forward(module):
             continue
         if (match := patterns.recognise(module)) is None:
@@ -74,6 +77,8 @@ def why_not_fused(module: nn.Module) -> str | None:
     """For `summary`: why `fuse` leaves this norm or MLP to its own code, or None if it does not."""
     if classes.has_foreign_forward(module):
         return "its forward is replaced on the instance"
+    if isinstance(module, GatedExperts):
+        return None if module._float8_fuses() else "its experts' gate is not a plain SwiGLU"
     match = module._float8_match if isinstance(module, Fused) else patterns.recognise(module)
     if match is None:
         return "its arithmetic is not known to be that of a LayerNorm, an RMSNorm or a SwiGLU MLP"
@@ -94,9 +99,15 @@ def why_not_fused(module: nn.Module) -> str | None:
 
 def unfuse(model: nn.Module) -> None:
     for module in model.modules():
+        vars(module).pop(FUSED_ACTIVATION, None)
         if isinstance(module, Fused):
             classes.swap(module, classes.unswapped)
             vars(module).pop("_float8_match", None)
+
+
+def _has_swiglu(module: GatedExperts) -> bool:
+    is_gated = experts.has_default_gate(module, classes.original_class(module))
+    return is_gated and patterns.is_silu(module.act_fn)
 
 
 def _has_fp8(module: object) -> bool:
