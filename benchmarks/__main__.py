@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import kernels, layers, portable, pretrained, report, traffic
+from benchmarks import experts, kernels, layers, portable, pretrained, report, traffic
 from benchmarks.measure import Measurement, guarded
 from benchmarks.rivals import PACKAGES
 from benchmarks.settings import MODELS, RECIPES, SIZES, Settings
@@ -21,6 +21,7 @@ SECTIONS = {
     "linears": layers.linears,
     "block": layers.block,
     "sweep": layers.sweep,
+    "experts": experts.sweep,
     "host": layers.host,
     "traffic": traffic.traffic,
     "any-machine": portable.any_machine,
@@ -28,7 +29,7 @@ SECTIONS = {
 }
 USUAL_SECTIONS = [name for name in SECTIONS if name != "pretrained"]  # That one downloads models.
 QUICK_SECTIONS = ("quantize", "linears")
-SECTIONS_WITHOUT_CEILINGS = {"quantize", "traffic", "pretrained"}
+SECTIONS_WITHOUT_CEILINGS = {"quantize", "experts", "traffic", "pretrained"}
 PEERS = (*PACKAGES, kernels.TORCH_GEMM)
 COMPILED_VERSIONS = 64  # All the rivals of one case can pass through one function of torch's.
 

@@ -141,6 +141,12 @@ def training_step(
         settings.check_time_to_compile()
     module = converted(module, rival, emulate=settings.device.type == "cpu")
     forward = compiled(module, settings.backend) if rival.compiled else module
+    return step_of(module, forward, pool, *constants)
+
+
+def step_of(
+    module: nn.Module, forward: Callable[..., Tensor], pool: Pool, *constants: Tensor
+) -> Step:
     parameters = tuple(module.parameters())
     for x, _ in pool.sets:
         x.requires_grad_()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from benchmarks import kernels, layers, portable
+from benchmarks import experts, kernels, layers, portable
 from benchmarks.measure import Measurement
 from benchmarks.rivals import OURS, TORCHAO, Rival
 from benchmarks.settings import Settings
@@ -100,6 +100,12 @@ def block_targets(results: Results, settings: Settings) -> Iterator[Target]:
         yield Target(GPU, what, results.ratio(layers.BLOCK, rival, best), at_least=bound)
 
 
+def expert_targets(results: Results) -> Iterator[Target]:
+    ours = next(row.rival for row in results.rows(experts.SWEEP) if row.rival.startswith(OURS))
+    what = f"Mixtral's experts, {ours}: speed over {Rival().name}"
+    yield Target(GPU, what, results.ratios(experts.SWEEP, Rival(), ours)[-1], at_least=1.35)
+
+
 def any_machine_targets(results: Results) -> Iterator[Target]:
     ours, peer = portable.DEFAULT, portable.PEER
     speed, peers = (
@@ -130,6 +136,8 @@ def targets(measurements: list[Measurement], settings: Settings) -> Iterator[Tar
         yield from linear_targets(results, settings)
     if results.rows(layers.BLOCK):
         yield from block_targets(results, settings)
+    if results.rows(experts.SWEEP):
+        yield from expert_targets(results)
     if results.rows(portable.QUANTIZE):
         yield from any_machine_targets(results)
 

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 import torchfp8
 
+EXPERTS_PER_TOKEN = 2
+
 
 @dataclass(frozen=True)
 class Config:
@@ -19,12 +21,15 @@ class Config:
     n_kv_heads: int | None = None  # Fewer than n_heads gives grouped-query attention.
     rope_theta: float = 10_000.0
     norm_eps: float = 1e-5
+    n_experts: int | None = None  # With these, each feed-forward layer is a mixture.
 
     def __post_init__(self) -> None:
         if self.dim % (2 * self.n_heads):
             raise ValueError(f"dim={self.dim} must be a multiple of 2 * n_heads={self.n_heads}")
         if self.n_heads % self.kv_heads:
             raise ValueError(f"n_kv_heads={self.n_kv_heads} must divide n_heads={self.n_heads}")
+        if self.n_experts is not None and self.n_experts < EXPERTS_PER_TOKEN:
+            raise ValueError(f"n_experts={self.n_experts} must be {EXPERTS_PER_TOKEN} at least")
 
     @property
     def head_dim(self) -> int:
@@ -82,6 +87,48 @@ class FeedForward(nn.Module):
         return self.w2(F.silu(self.w1(x)) * self.w3(x))
 
 
+class Experts(nn.Module):
+    """SwiGLU MLPs on rows that are sorted by expert. `offsets` has the end of each one's."""
+
+    def __init__(self, count: int, dim: int, hidden_dim: int) -> None:
+        super().__init__()
+        self.gate_up = nn.Parameter(torch.empty(count, 2 * hidden_dim, dim))
+        self.down = nn.Parameter(torch.empty(count, dim, hidden_dim))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for weight in self.parameters():
+            nn.init.normal_(weight, std=0.02)
+
+    def multiply(self, x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+        return F.grouped_mm(x, weight.to(x.dtype).mT, offs=offsets)
+
+    def forward(self, x: Tensor, offsets: Tensor) -> Tensor:
+        gate, up = self.multiply(x, self.gate_up, offsets).chunk(2, dim=-1)
+        return self.multiply(F.silu(gate) * up, self.down, offsets)
+
+
+class Mixture(nn.Module):
+    """A token's experts together are as wide as a FeedForward."""
+
+    def __init__(self, config: Config, count: int) -> None:
+        super().__init__()
+        self.router = nn.Linear(config.dim, count, bias=False)
+        self.experts = Experts(count, config.dim, config.hidden_dim // EXPERTS_PER_TOKEN)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, -2)
+        logits = self.router(tokens)
+        scores, chosen = logits.topk(EXPERTS_PER_TOKEN)
+        experts, order = chosen.flatten().sort(stable=True)
+        each = torch.arange(logits.shape[1], device=x.device)
+        offsets = torch.searchsorted(experts, each, right=True, out_int32=True)
+        # Autocast does not reach the grouped GEMM, so the rows take the logits' dtype.
+        rows = self.experts(tokens.to(logits.dtype)[order // EXPERTS_PER_TOKEN], offsets)
+        rows = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, scores.shape)
+        return (rows * scores.softmax(-1).unsqueeze(-1)).sum(1).view_as(x)
+
+
 @torchfp8.allow_shared_casts
 class Block(nn.Module):
     def __init__(self, config: Config) -> None:
@@ -89,7 +136,8 @@ class Block(nn.Module):
         self.attention_norm = nn.RMSNorm(config.dim, eps=config.norm_eps)
         self.attention = Attention(config)
         self.ffn_norm = nn.RMSNorm(config.dim, eps=config.norm_eps)
-        self.feed_forward = FeedForward(config)
+        count = config.n_experts
+        self.feed_forward = Mixture(config, count) if count else FeedForward(config)
 
     def forward(self, x: Tensor, rotary: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x), rotary)
@@ -115,6 +163,8 @@ class Llama(nn.Module):
                 nn.init.normal_(module.weight, std=0.02)
             elif isinstance(module, nn.RMSNorm):
                 nn.init.ones_(module.weight)
+            elif isinstance(module, Experts):
+                module.reset_parameters()
 
     def forward(self, tokens: Tensor) -> Tensor:
         rotary = rotary_table(self.config, tokens.shape[1], tokens.device)

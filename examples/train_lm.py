@@ -37,10 +37,14 @@ def build_model(config: Config, recipe: str, fuse: bool, device: torch.device) -
     with device:
         model = Llama(config)
     if recipe != UNCONVERTED:
-        # This call is all that FP8 takes. The filter keeps the output head in high precision, and
-        # takes every other layer, even those of the CPU's model that are too small to gain speed.
+        # This call is all that FP8 takes. The filter keeps the head and routers in high precision,
+        # and takes every other layer, even those of the CPU's model, too small to gain speed.
         torchfp8.convert_to_float8(
-            model, recipe, filter_fn=lambda _, name: name != "output", fuse=fuse
+            model,
+            recipe,
+            filter_fn=lambda _, name: not name.endswith(("output", "router")),
+            fuse=fuse,
+            experts=True,
         )
     return model
 
@@ -152,6 +156,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--seeds", type=positive, default=1, metavar="N", help="average over seeds 0 to N-1")
     add("--steps", type=positive, help=", ".join(f"{s.steps} on {d}" for d, s in SETUPS.items()))
     add("--fuse", action="store_true", help="also fuse the norms and SwiGLU")
+    add("--experts", type=int, choices=(4, 8, 16, 32), help="train a mixture of this many experts")
     add("--device", choices=SETUPS, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--out", type=Path, default=Path("out/demo"), metavar="DIR", help="default: %(default)s")
     return parser
@@ -181,7 +186,8 @@ def main(argv: list[str] | None = None) -> None:
     setup, text = SETUPS[device.type], arguments.text
     if arguments.loss_run:
         setup, text = LOSS_SETUPS[device.type], text or Path(sysconfig.get_path("stdlib"))
-    setup = replace(setup, steps=arguments.steps or setup.steps)
+    model = replace(setup.model, n_experts=arguments.experts)
+    setup = replace(setup, model=model, steps=arguments.steps or setup.steps)
     try:
         corpus = Corpus(read_text(text), setup.length)
         arguments.out.mkdir(parents=True, exist_ok=True)

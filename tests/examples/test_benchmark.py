@@ -58,6 +58,15 @@ def test_the_other_sections_give_tables_json_and_a_plot(device, tmp_path):
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_experts_are_swept_by_their_rows(device, tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.__main__.find_spec", lambda name: None)  # No plot.
+    status, results = run(tmp_path, device, "--section", "experts")
+    assert status == 0
+    assert {row["case"] for row in results["measurements"]} == {"16", "32"}
+    assert any(row["rival"].endswith("casts reused") for row in results["measurements"])
+    assert [target["ratio"] > 0 for target in results["targets"]] == [True]
+
+
 def test_every_any_machine_target_is_measured():
     pytest.importorskip("torchao")
     pytest.importorskip("transformers")

@@ -53,6 +53,15 @@ def test_every_preset_learns_and_has_a_row(demo, device, text, tmp_path, capsys)
     assert [step for step, _ in tensorwise["curve"]] == [10, 20, 25]
 
 
+def test_a_mixture_of_experts_learns(demo, device, text, tmp_path):
+    demo.main(["--text", str(text), "--experts", "4", "--device", device, "--out", str(tmp_path)])
+    unconverted, converted = json.loads((tmp_path / "runs.json").read_text())
+    assert converted["validation_loss"] < math.log(len(set(TEXT)))
+    assert converted["saved_bytes"] < unconverted["saved_bytes"]
+    model = demo.build_model(Config(n_experts=4), "tensorwise", False, torch.device("meta"))
+    assert demo.torchfp8.summary(model).fp8_share > 0.9
+
+
 def test_a_seed_fixes_a_run(demo):
     setup, corpus = replace(demo.SETUPS["cpu"], steps=1), Corpus(TEXT, 32)
     first, again, other = (
