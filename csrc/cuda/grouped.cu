@@ -12,6 +12,12 @@ constexpr int kTableThreads = 256;
 constexpr int kFillThreads = 256;
 constexpr int64_t kFillBlocks = 1024;  // They all fit on an H100 at once.
 
+#if __CUDA_ARCH__ >= 1000  // There, the registers that three blocks leave each would spill.
+constexpr int kBlocksPerSm = 2;
+#else
+[[maybe_unused]] constexpr int kBlocksPerSm = kCastBlocksPerSm;  // The harness has no bounds.
+#endif
+
 // One block. The sums are a chain of a few instructions for each group, which one thread follows.
 __global__ void __launch_bounds__(kTableThreads) group_table_kernel(const GroupTableJob job) {
   if (threadIdx.x == 0) {
@@ -35,7 +41,7 @@ struct GroupedShared {
 // that any offsets need, and those left over return at once.
 // Traffic per element: the input once, and one byte for each orientation.
 template <Dtype kDtype>
-__global__ void __launch_bounds__(kCastThreads, kDtype == Dtype::kFloat32 ? 2 : kCastBlocksPerSm)
+__global__ void __launch_bounds__(kCastThreads, kDtype == Dtype::kFloat32 ? 2 : kBlocksPerSm)
     grouped_quantize_kernel(const TORCHFP8_GRID_CONSTANT GroupedQuantizeJob job, bool vectorizable,
                             unsigned blocks_across) {
   TORCHFP8_SHARED(GroupedShared, shared);

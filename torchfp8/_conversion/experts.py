@@ -33,7 +33,8 @@ def forward_for(cls: type[nn.Module]) -> type[Converted] | None:
         return RegisteredExpertsForward
     if (_home_of(cls.forward), getattr(cls.forward, "__qualname__", None)) == _LLAMA4:
         return Llama4ExpertsForward
-    return RedirectedExpertsForward if _mentions_grouped_mm(cls, cls.forward) else None
+    calls_grouped_mm = _mentions_grouped_mm(cls, cls.forward)  # type: ignore[arg-type]
+    return RedirectedExpertsForward if calls_grouped_mm else None
 
 
 def stacks_of(module: nn.Module, cls: type[nn.Module]) -> tuple[list[str], bool]:
@@ -106,7 +107,8 @@ def _inherits_registered_forward(cls: type) -> bool:
 @lru_cache(maxsize=1024)
 def _mentions_grouped_mm(cls: type, forward: object) -> bool:
     """By the names in the code of the forward, and of the methods and functions that it names."""
-    reached, seen = [forward], set()
+    reached = [forward]
+    seen: set[types.FunctionType] = set()
     for _ in range(_DEEPEST_HELPER + 1):
         functions = {x for x in reached if isinstance(x, types.FunctionType)} - seen
         seen |= functions

@@ -160,9 +160,10 @@ class _RedirectGroupedMm(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if func is F.grouped_mm or func in GROUPED_MMS:
-            output = self._redirect(*args, **kwargs)
-            return func(*args, **kwargs) if output is None else output
+        is_grouped_mm = func is F.grouped_mm or func in GROUPED_MMS
+        output = self._redirect(*args, **kwargs) if is_grouped_mm else None
+        if output is not None:
+            return output
         result = func(*args, **kwargs)
         given = args[0] if args and func in _COPIES else None
         if isinstance(given, Tensor) and isinstance(result, Tensor) and result is not given:
