@@ -63,7 +63,7 @@ Tensor scales_for_library(const Fp8& operand, int64_t lines, bool is_colwise) {
   if (!operand.scaling.is_mx()) {
     return is_stack || is_colwise ? operand.scale : operand.scale.narrow(0, 0, lines);
   }
-  const Tensor exponents = operand.scale.view(at::kFloat8_e8m0fnu);
+  Tensor exponents = operand.scale.view(at::kFloat8_e8m0fnu);
   if (is_stack) {
     return exponents;
   }
@@ -253,6 +253,7 @@ Tensor grouped_scaled_mm(const Tensor& a_data, const Tensor& a_scale, std::strin
                             product);
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher passes a SymInt by value.
 Tensor grouped_mm(const Tensor& a, const Tensor& b, const Tensor& table, SymInt groups) {
   const bool gives_stack = b.dim() == 2;
   TORCH_CHECK_VALUE(a.dim() == 2 && (gives_stack || b.dim() == 3), "a is ", a.sym_sizes(),
