@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import experts, kernels, layers, portable, pretrained, report, traffic
+from benchmarks import experts, kernels, layers, portable, pretrained, report, step, traffic
 from benchmarks.measure import Measurement, guarded
 from benchmarks.rivals import PACKAGES
 from benchmarks.settings import MODELS, RECIPES, SIZES, Settings
@@ -20,6 +20,7 @@ SECTIONS = {
     "scaled-mm": kernels.scaled_mm,
     "linears": layers.linears,
     "block": layers.block,
+    "step": step.step_memory,
     "sweep": layers.sweep,
     "experts": experts.sweep,
     "host": layers.host,
@@ -29,7 +30,7 @@ SECTIONS = {
 }
 USUAL_SECTIONS = [name for name in SECTIONS if name != "pretrained"]  # That one downloads models.
 QUICK_SECTIONS = ("quantize", "linears")
-SECTIONS_WITHOUT_CEILINGS = {"quantize", "experts", "traffic", "pretrained"}
+SECTIONS_WITHOUT_CEILINGS = {"quantize", "step", "experts", "traffic", "pretrained"}
 PEERS = (*PACKAGES, kernels.TORCH_GEMM)
 COMPILED_VERSIONS = 64  # All the rivals of one case can pass through one function of torch's.
 

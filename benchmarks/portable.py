@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 
 import torch
 import torch.distributed as dist
@@ -23,7 +24,7 @@ QUANTIZE = "CPU tensorwise quantize, bf16"
 LINEAR = "CPU Linear, fp32, forward and backward"
 OVERHEAD = "CPU host overhead"
 SHARDED_OVERHEAD = "CPU host overhead under FSDP2, less its collectives"
-SAVED = "Saved bytes of a Hugging Face Llama, bf16"
+SAVED = "Saved bytes of a Hugging Face model, bf16"
 GROWTH_TIME = "CPU Linear at ten times the tokens, time"
 GROWTH_MEMORY = "CPU Linear at ten times the tokens, peak memory"
 
@@ -31,6 +32,7 @@ DEFAULT = Rival(OURS, "tensorwise")
 FUSED = Rival(OURS, "tensorwise", fuse=True)
 PEER = Rival(TORCHAO, "tensorwise")
 COMPILED_PEER = Rival(TORCHAO, "tensorwise", compiled=True)
+FAMILIES = ("llama", "qwen3", "phi3", "gemma3_text")
 TENFOLD = ", 10x the tokens"
 
 
@@ -110,31 +112,37 @@ def growth(settings: Settings, ceilings: Ceilings) -> Iterator[Measurement]:
     yield from peak_memory(GROWTH_MEMORY, case, race)
 
 
-def llama_saved_bytes(rival: Rival, tokens: int) -> int:
-    from transformers import LlamaConfig, LlamaForCausalLM
+def model_saved_bytes(family: str, rival: Rival, tokens: int) -> int:
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     # Llama-3-8B's proportions, down to about one width of vocabulary for each layer.
-    config = LlamaConfig(
+    config = AutoConfig.for_model(
+        family,
         hidden_size=256,
         intermediate_size=896,
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=1,
+        head_dim=64,
         vocab_size=512,
+        pad_token_id=0,
         use_cache=False,
     )
-    model = LlamaForCausalLM(config).bfloat16()
-    model.model = converted(model.model, rival, emulate=True)  # All but the output head.
+    model = AutoModelForCausalLM.from_config(config).bfloat16().train()
+    if rival.fuse:
+        torchfp8.convert_to_float8(model, rival.recipe, fuse=True, fuse_loss=True)
+    else:
+        model.model = converted(model.model, rival, emulate=True)  # All but the output head.
     text = torch.randint(config.vocab_size, (1, tokens))
     return saved_bytes(model, text, labels=text)
 
 
 def saved(settings: Settings) -> Iterator[Measurement]:
     tokens = settings.sizes.portable_side // 2
-    for rival in with_peer(Rival(), DEFAULT, FUSED, PEER):
-        result = Measurement(SAVED, f"{tokens} tokens", rival.name, "B")
+    for family, rival in product(FAMILIES, with_peer(Rival(), DEFAULT, FUSED, PEER)):
+        result = Measurement(SAVED, f"{family}, {tokens} tokens", rival.name, "B")
         with guarded(result):
-            result.value = llama_saved_bytes(rival, tokens)
+            result.value = model_saved_bytes(family, rival, tokens)
         yield result
 
 

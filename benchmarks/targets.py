@@ -118,11 +118,15 @@ def any_machine_targets(results: Results) -> Iterator[Target]:
         ("Large Linear: peak memory over nn.Linear's", portable.GROWTH_MEMORY, ours, 1.15),
         ("Tiny Linear: time over nn.Linear's", portable.OVERHEAD, ours, 2),
         ("Tiny sharded Linear: time over nn.Linear's", portable.SHARDED_OVERHEAD, ours, 2.5),
-        ("Llama with fuse=True: saved bytes over bf16's", portable.SAVED, portable.FUSED, 0.75),
     ):
         ratio = results.ratio(table, rival, Rival())
         theirs = None if table == portable.SHARDED_OVERHEAD else results.ratio(table, peer, Rival())
         yield Target(ANY_MACHINE, what, ratio, at_most=bound, eager_torchao=theirs)
+    fused, peers = (results.ratios(portable.SAVED, x, Rival()) for x in (portable.FUSED, peer))
+    for family, ratio, of_peer in zip(portable.FAMILIES, fused, peers, strict=False):
+        what = f"{family} with fuse and fuse_loss: saved bytes over bf16's"
+        bound = 0.42 if family == "llama" else 0.5
+        yield Target(ANY_MACHINE, what, ratio, at_most=bound, eager_torchao=of_peer)
     for what, table in (("time", portable.GROWTH_TIME), ("peak memory", portable.GROWTH_MEMORY)):
         ratio = results.ratio(table, ours.name + portable.TENFOLD, ours)
         yield Target(ANY_MACHINE, f"Ten times the tokens: {what}", ratio, at_most=11)

@@ -167,11 +167,15 @@ class Llama(nn.Module):
                 module.reset_parameters()
 
     def forward(self, tokens: Tensor) -> Tensor:
+        return self.output(self.features(tokens))
+
+    def features(self, tokens: Tensor) -> Tensor:
+        """What the output head takes."""
         rotary = rotary_table(self.config, tokens.shape[1], tokens.device)
         x = self.tok_embeddings(tokens)
         for layer in self.layers:
             x = layer(x, rotary)
-        return self.output(self.norm(x))
+        return self.norm(x)
 
 
 def next_token_loss(logits: Tensor, targets: Tensor) -> Tensor:

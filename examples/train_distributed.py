@@ -116,7 +116,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--steps", type=positive, help=", ".join(f"{s.steps} on {d}" for d, s in SETUPS.items()))
     add("--checkpoints", type=Path, metavar="DIR", help="where to save, and to resume from")
     add("--save-every", type=positive, default=100, metavar="STEPS", help="default: %(default)s")
-    add("--fuse", action="store_true", help="also fuse the norms and SwiGLU")
+    add("--fuse", action="store_true", help="also fuse the norms and MLPs")
     add("--compile", action="store_true", help="compile each block")
     add("--device", choices=SETUPS, default="cuda" if torch.cuda.is_available() else "cpu")
     return parser

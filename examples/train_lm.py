@@ -15,6 +15,7 @@ from llama import Config, Llama, next_token_loss
 from options import PRESETS, TEXT_HELP, UNCONVERTED, positive
 from saved_bytes import saved_bytes
 from setups import LOSS_SETUPS, SETUPS, Setup, learning_rate_share
+from torch import Tensor
 from tqdm import tqdm
 
 import torchfp8
@@ -54,6 +55,13 @@ def mixed_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
 
 
+def training_loss(model: Llama, inputs: Tensor, targets: Tensor, fuse: bool) -> Tensor:
+    """The fused loss is what `fuse_loss=True` gives a model of transformers."""
+    if fuse:
+        return torchfp8.linear_cross_entropy(model.features(inputs), model.output.weight, targets)
+    return next_token_loss(model(inputs), targets)
+
+
 def clock(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -90,7 +98,7 @@ def train(
             start = clock(device)
         inputs, targets = next(batches)
         with mixed_precision(device):
-            loss = next_token_loss(model(inputs), targets)
+            loss = training_loss(model, inputs, targets, fuse and recipe != UNCONVERTED)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -155,7 +163,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--recipe", nargs="+", choices=(*PRESETS, "all"), default=["tensorwise"])
     add("--seeds", type=positive, default=1, metavar="N", help="average over seeds 0 to N-1")
     add("--steps", type=positive, help=", ".join(f"{s.steps} on {d}" for d, s in SETUPS.items()))
-    add("--fuse", action="store_true", help="also fuse the norms and SwiGLU")
+    add("--fuse", action="store_true", help="also fuse the norms, the MLPs and the loss")
     add("--experts", type=int, choices=(4, 8, 16, 32), help="train a mixture of this many experts")
     add("--device", choices=SETUPS, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--out", type=Path, default=Path("out/demo"), metavar="DIR", help="default: %(default)s")

@@ -37,6 +37,8 @@ class Bulk(NamedTuple):
     stores: int
     loops: bool = False  # Whether a pass is a turn of a loop, and not the whole kernel.
     needs: tuple[str, ...] = ()  # Patterns of opcodes.
+    narrow: int = 0  # Bytes that it loads besides, as FP8 in 8-byte accesses.
+    turns: tuple[int, ...] = ()  # What each turn stores, if the whole kernel has a few of one loop.
 
 
 BULK = (
@@ -49,8 +51,18 @@ BULK = (
     Bulk("dequantize_kernel<*>", 256, loads=16, stores=32, needs=DECODES),
     Bulk("norm_kernel<*>", 256, loads=64, stores=64, loops=True),
     Bulk("norm_backward_kernel<*>", 512, loads=32, stores=16, loops=True),
-    Bulk("swiglu_kernel<*, true>", 256, loads=32, stores=16, loops=True),
-    Bulk("swiglu_backward_kernel<*, true>", 256, loads=48, stores=32, loops=True),
+    Bulk("activation_amax_kernel<*, false>", 256, loads=64, stores=0, loops=True),
+    Bulk("activation_amax_kernel<*, true>", 256, loads=16, stores=0, loops=True, narrow=16),
+    Bulk("activation_kernel<*>", 256, loads=256, stores=192, needs=ENCODES),
+    Bulk(
+        "activation_backward_kernel<*>",
+        256,
+        loads=128,
+        stores=320,
+        needs=(*ENCODES, DECODES[0]),
+        narrow=128,
+        turns=(128, 128, 64),
+    ),
     Bulk("cross_entropy_kernel<*, false>", 1024, loads=64, stores=0, loops=True),
     Bulk("cross_entropy_kernel<*, false>", 1024, loads=64, stores=64, loops=True),
 )
@@ -72,8 +84,15 @@ def faults_in(kernels: list[sass.Kernel]) -> list[str]:
 
 
 def paths_of(bulk: Bulk, kernel: sass.Kernel) -> sass.Paths | None:
-    passes = sass.loops(kernel.code) if bulk.loops else [kernel.code]
-    return next(filter(None, (sass.paths_moving(p, bulk.loads, bulk.stores) for p in passes)), None)
+    def first(passes: list[list[sass.Instruction]], loads: int, stores: int) -> sass.Paths | None:
+        return next(filter(None, (sass.paths_moving(p, loads, stores) for p in passes)), None)
+
+    loops = sass.loops(kernel.code)
+    stores, *later = bulk.turns or (bulk.stores,)
+    parts = [first(loops if bulk.loops else [kernel.code], bulk.loads, stores)]
+    parts += [first(loops, 0, each) for each in later]
+    found = [part for part in parts if part is not None]
+    return sass.Paths(*map(sum, zip(*found, strict=True))) if found == parts else None
 
 
 def blocks_on_h100_sm(kernel: sass.Kernel, threads: int) -> int:
@@ -95,11 +114,11 @@ def report(kernels: list[sass.Kernel]) -> list[str]:
         kernel = by_name[bulk.name.replace("*", BFLOAT16)]
         paths = paths_of(bulk, kernel)
         assert paths is not None, "faults_in reports this"
-        moved = bulk.loads + bulk.stores
+        moved = bulk.loads + bulk.narrow + bulk.stores
         print(
             f"| `{bulk.name}` | {kernel.registers} "
             f"| {blocks_on_h100_sm(kernel, bulk.threads)} of {bulk.threads} threads "
-            f"| {bulk.loads} + {bulk.stores} "
+            f"| {bulk.loads + bulk.narrow} + {bulk.stores} "
             f"| {paths.shortest} to {paths.longest} "
             f"| {paths.shortest / moved:.1f} to {paths.longest / moved:.1f} |"
         )

@@ -22,8 +22,10 @@ class Instruction(NamedTuple):
     @property
     def target(self) -> int | None:
         """The address that a branch goes to."""
-        is_branch = self.opcode.split(".")[0] == "BRA"
-        return int(self.operands.split()[-1], 16) if is_branch else None
+        name = self.opcode.split(".")[0]
+        if name == "CALL" and self.predicated and self.operands == hex(self.address + 0x20):
+            return self.address + 0x20  # Before sm_90, a long loop ends by a call over its branch.
+        return int(self.operands.split()[-1], 16) if name == "BRA" else None
 
     @property
     def falls_through(self) -> bool:

@@ -258,3 +258,14 @@ def test_show_grouped_mm_to_modes():
 def test_grouped_mms():
     x, weight, ends = torch.ones(3, 4), torch.ones(1, 4, 4), torch.tensor([3], dtype=torch.int32)
     assert all(grouped_mm(x, weight, ends).eq(4).all() for grouped_mm in compat.GROUPED_MMS)
+
+
+def test_is_exporting():
+    class Marks(nn.Module):
+        def forward(self, x):
+            return x + compat.is_exporting()
+
+    x = torch.zeros(1)
+    assert compiled_with_graphs(Marks(), fullgraph=True)[0](x).item() == 0
+    for strict in (False, True):
+        assert torch.export.export(Marks(), (x,), strict=strict).module()(x).item() == 1

@@ -52,7 +52,7 @@ def convert_to_float8(
             choice, which leaves out vocabulary heads, routers, PEFT adapter matrices and layers
             with a dimension under 16. Layers that it rejects stay as they are.
         fsdp_all_gather: Whether FSDP2 gathers the weights as FP8.
-        fuse: Whether norms and SwiGLU MLPs hand their results to the next layer's cast.
+        fuse: Whether norms and MLPs run fused with the casts around them, and save less.
         skip: More layers to keep in high precision, or to return to it. Each pattern is a dotted
             part of a name or a glob, such as "k_proj" or "layers.0.*", and must match something.
         fuse_loss: Whether a transformers language model, in training and given labels, computes

@@ -252,6 +252,14 @@ def show_grouped_mm_to_modes() -> bool:
 show_grouped_mm_to_modes._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which Dynamo 2.11 takes to be true whenever it traces."""
+    return torch.compiler.is_exporting()
+
+
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def autocast_widens(operator: str, device_type: str) -> bool:
     """Whether `torch.autocast` is on, and runs this norm of ATen's in fp32 on that device."""
     return torch.is_autocast_enabled(

@@ -1,6 +1,7 @@
 // What a device must provide. Pointers belong to that device; nothing here knows of torch.
 #pragma once
 
+#include "core/activation_job.h"
 #include "core/grouped_job.h"
 #include "core/history.h"
 #include "core/loss_job.h"
@@ -42,8 +43,10 @@ class Kernels {
   virtual void norm(const NormJob& job) const = 0;
   virtual int64_t norm_shares(const Matrix& x) const = 0;
   virtual void norm_backward(const NormBackwardJob& job) const = 0;
-  virtual void swiglu(const SwigluJob& job) const = 0;
-  virtual void swiglu_backward(const SwigluBackwardJob& job) const = 0;
+
+  // The first pass, which casts need if their tiles span an axis; then the one that writes.
+  virtual void measure_activation(const ActivationJob& job) const = 0;
+  virtual void activate(const ActivationJob& job) const = 0;
 };
 
 }  // namespace torchfp8

@@ -1,4 +1,4 @@
-// Norms and SwiGLU as plain data. Each reports its output's amax, so that the FP8 layer that comes
+// Norms as plain data. Each reports its output's amax, so that the FP8 layer that comes
 // next need not read the output twice. Matrices are contiguous, and none is empty.
 #pragma once
 
@@ -11,7 +11,7 @@ namespace torchfp8 {
 constexpr int kWidestNorm = 8192;
 constexpr int kNormWidthMultiple = 8;
 
-// At most one of these is set.
+// A norm takes at most one of these.
 struct AmaxReport {
   float* candidates = nullptr;  // [kAmaxCandidates]
   float* lines = nullptr;       // Each row's amax, then each column's.
@@ -66,33 +66,10 @@ struct NormBackwardJob {
   float* grad_bias_shares;
 };
 
-// y = silu(gate) * up, rounded after each of the two steps as torch's separate operators round.
-struct SwigluJob {
-  Matrix gate;
-  const void* up;  // Like gate, as are all the others.
-  void* y;
-  AmaxReport report;
-};
-
-struct SwigluBackwardJob {
-  Matrix gate;
-  const void* up;
-  const void* grad_y;
-  void* grad_gate;
-  void* grad_up;
-  AmaxReport gate_report;
-  AmaxReport up_report;
-};
-
 TORCHFP8_INLINE Matrix like(const Matrix& shape, const void* data) {
   Matrix matrix = shape;
   matrix.data = data;
   return matrix;
-}
-
-// The slope of silu at `gate`.
-TORCHFP8_INLINE float silu_slope(float gate, float sigmoid) {
-  return sigmoid * (1.0F + (gate * (1.0F - sigmoid)));
 }
 
 }  // namespace torchfp8

@@ -1,6 +1,5 @@
-// Norms and SwiGLU. Each thread takes whole rows, widened to fp32.
+// The norms. Each thread takes whole rows, widened to fp32.
 #include <cmath>
-#include <functional>
 #include <vector>
 
 #include "cpu/kernels.h"
@@ -142,14 +141,6 @@ TORCHFP8_VECTORIZED void norm_gradient(const float* x, const float* grad, const 
   }
 }
 
-TORCHFP8_VECTORIZED void sigmoids(const float* x, int64_t width, float* result) {
-  for (int64_t i = 0; i < width; ++i) {
-    const float decay = decay_of(x[i]);
-    const uint32_t negative = 0U - (to_bits(x[i]) >> 31U);
-    result[i] = from_bits((to_bits(decay) & negative) | (to_bits(1.0F) & ~negative)) / (1 + decay);
-  }
-}
-
 }  // namespace
 
 int64_t CpuKernels::norm_shares(const Matrix& x) const {
@@ -205,62 +196,6 @@ void CpuKernels::norm_backward(const NormBackwardJob& job) const {
     if (job.grad_bias_shares != nullptr) {
       std::ranges::copy(grad_bias, job.grad_bias_shares + (share * width));
     }
-  });
-}
-
-void CpuKernels::swiglu(const SwigluJob& job) const {
-  const int64_t width = job.gate.columns;
-  Reporter::clear(job.report, job.gate);
-  in_row_shares(threads_, job.gate, [&](int /*share*/, int64_t begin, int64_t end) {
-    Row gates(lanes_, job.gate);
-    Row ups(lanes_, job.gate);
-    Row y(lanes_, job.gate);
-    Reporter reporter(lanes_, job.gate, job.report);
-    for (int64_t row = begin; row < end; ++row) {
-      const float* gate = gates.read(job.gate.data, row);
-      float* values = y.data();
-      sigmoids(gate, width, values);
-      std::transform(values, values + width, gate, values, std::multiplies());
-      y.round_to(job.gate.dtype);
-      std::transform(values, values + width, ups.read(job.up, row), values, std::multiplies());
-      y.write(job.y, row);
-      reporter.add(row, values);
-    }
-    reporter.finish();
-  });
-}
-
-void CpuKernels::swiglu_backward(const SwigluBackwardJob& job) const {
-  const int64_t width = job.gate.columns;
-  Reporter::clear(job.gate_report, job.gate);
-  Reporter::clear(job.up_report, job.gate);
-  in_row_shares(threads_, job.gate, [&](int /*share*/, int64_t begin, int64_t end) {
-    Row gates(lanes_, job.gate);
-    Row ups(lanes_, job.gate);
-    Row grads(lanes_, job.gate);
-    Row grad_gate(lanes_, job.gate);
-    Row grad_up(lanes_, job.gate);
-    Reporter of_gate(lanes_, job.gate, job.gate_report);
-    Reporter of_up(lanes_, job.gate, job.up_report);
-    for (int64_t row = begin; row < end; ++row) {
-      const float* gate = gates.read(job.gate.data, row);
-      const float* up = ups.read(job.up, row);
-      const float* grad = grads.read(job.grad_y, row);
-      float* to_gate = grad_gate.data();
-      float* to_up = grad_up.data();
-      sigmoids(gate, width, to_up);
-#pragma omp simd
-      for (int64_t i = 0; i < width; ++i) {
-        to_gate[i] = grad[i] * up[i] * silu_slope(gate[i], to_up[i]);
-        to_up[i] = grad[i] * (gate[i] * to_up[i]);
-      }
-      grad_gate.write(job.grad_gate, row);
-      grad_up.write(job.grad_up, row);
-      of_gate.add(row, to_gate);
-      of_up.add(row, to_up);
-    }
-    of_gate.finish();
-    of_up.finish();
   });
 }
 

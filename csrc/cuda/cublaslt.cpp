@@ -157,7 +157,8 @@ class Prepared {
     const cublasLtMatmulHeuristicResult_t& best = algorithms_.front();
     const size_t bytes = best.workspaceSize;
     const float alpha = 1;
-    const float beta = 0;
+    // C's scale is never set, and so is 1. With 0, cuBLAS 13.1 can hang on sm_90 (CUB-9627).
+    const float beta = plan.shape.accumulates ? 1 : 0;
     const cublasStatus_t status =
         cublasLtMatmul(handle_, gemm_.operation.get(), &alpha, plan.a, gemm_.a.get(), plan.b,
                        gemm_.b.get(), &beta, plan.d, gemm_.d.get(), plan.d, gemm_.d.get(),

@@ -50,6 +50,7 @@ struct GemmShape {
   uint32_t b_alignment;
   uint32_t d_alignment;
   uint32_t bias_alignment;
+  bool accumulates = false;  // The product is added to what D holds.
 
   bool operator==(const GemmShape&) const = default;
 };

@@ -34,7 +34,11 @@ inline size_t mode_of(Route route, const Scaling& a, const Scaling& b) {
 }
 // After them comes torch's grouped GEMM, of which a device has one kind at most.
 constexpr size_t kGroupedMode = 1 + (5 * 5);
-using ModeVerdicts = std::array<std::atomic<Verdict>, kGroupedMode + 1>;
+// Then each native mode again, with beta = 1.
+inline size_t accumulating_mode_of(const Scaling& a, const Scaling& b) {
+  return kGroupedMode + mode_of(Route::kNative, a, b);
+}
+using ModeVerdicts = std::array<std::atomic<Verdict>, 2 * kGroupedMode>;
 
 // The route to take when `route`, which is not the emulated one, fails.
 inline Route next_slower(Route route, const Scaling& a, const Scaling& b) {

@@ -89,7 +89,7 @@ __device__ __forceinline__ void load_parameter(const Parameter& parameter, const
                                                float if_absent, float (&values)[kOctet]) {
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) {
-    values[i] = strip.has(i) ? parameter.at(strip.column + i, if_absent) : 0.0F;
+    values[i] = strip.column < strip.width ? parameter.at(strip.column + i, if_absent) : 0.0F;
   }
 }
 
@@ -263,7 +263,7 @@ __global__ void __launch_bounds__(kForwardThreads, 2)
   uint32_t amax = 0;
 #pragma unroll
   for (int strip = 0; strip < kStrips; ++strip) {
-    const Strip<kDtype, true> place{job.x.rows, columns.width, columns[strip]};
+    const Strip<kDtype> place{job.x.rows, columns.width, columns[strip]};
     amax = larger(amax, reporters[strip].finish(job.report, place));
   }
   const uint32_t of_warp = warp_max(amax);
@@ -282,7 +282,7 @@ __global__ void __launch_bounds__(kMostThreads)
     norm_backward_kernel(const NormBackwardJob job, const Teams teams) {
   TORCHFP8_SHARED(BackwardShared, shared);
   Member member(teams);
-  const Strip<kDtype, true> strip{job.x.rows, job.x.columns, member.column()};
+  const Strip<kDtype> strip{job.x.rows, job.x.columns, member.column()};
   float weight[kOctet];
   load_parameter(job.weight, strip, 1.0F, weight);
   float grad_weight[kOctet] = {};
@@ -323,7 +323,7 @@ __global__ void __launch_bounds__(kMostThreads)
     }
     strip.store(job.grad_x, row, Octet<kDtype>::from(values));
   }
-  const Strip<Dtype::kFloat32, true> shares{stride, strip.width, strip.column};
+  const Strip<Dtype::kFloat32> shares{stride, strip.width, strip.column};
   if (job.grad_weight_shares != nullptr) {
     shares.store(job.grad_weight_shares, share, Octet<Dtype::kFloat32>::from(grad_weight));
   }

@@ -39,6 +39,25 @@ __device__ __forceinline__ void prefetch_global(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(address)));
 }
 
+// `value`, which the compiler must take for a new one. It keeps nothing that it derived before.
+__device__ __forceinline__ unsigned anew(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// These two are within 2 units in the last place, and take subnormals for zero.
+__device__ __forceinline__ float fast_exp2(float x) {
+  float result = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ __forceinline__ float fast_reciprocal(float x) {
+  float result = 0;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // The whole warp calls this together.
 __device__ __forceinline__ uint32_t warp_max(uint32_t value) {
 #if __CUDA_ARCH__ >= 800

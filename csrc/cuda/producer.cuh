@@ -1,5 +1,5 @@
-// What the norm and SwiGLU kernels share. In both, a thread keeps to strips of eight columns and
-// walks down the rows, and the lanes of a warp are always on one row.
+// What the norms and the activation's first pass share. In both, a thread keeps to strips of eight
+// columns and walks down the rows, and the lanes of a warp are always on one row.
 #pragma once
 
 #include "core/producer_job.h"
@@ -7,8 +7,8 @@
 
 namespace torchfp8::cuda {
 
-// A thread's eight columns in matrices of one shape. Without `kVectorized`, accesses are scalar.
-template <Dtype kDtype, bool kVectorized>
+// A thread's eight columns in matrices of one shape.
+template <Dtype kDtype>
 struct Strip {
   int64_t rows;
   int64_t width;
@@ -19,9 +19,7 @@ struct Strip {
     if (row >= rows || column >= width) {
       return {};
     }
-    const int64_t offset = (row * width) + column;
-    return kVectorized ? Octet<kDtype>::load(matrix, offset)
-                       : Octet<kDtype>::gather(matrix, offset, 1, width - column);
+    return Octet<kDtype>::load(matrix, (row * width) + column);
   }
 
   __device__ __forceinline__ void prefetch(const void* matrix, int64_t row) const {
@@ -33,18 +31,9 @@ struct Strip {
 
   __device__ __forceinline__ void store(void* matrix, int64_t row,
                                         const Octet<kDtype>& values) const {
-    if (row >= rows || column >= width) {
-      return;
-    }
-    if constexpr (kVectorized) {
+    if (row < rows && column < width) {
       values.store(matrix, (row * width) + column);
-    } else {
-      values.scatter(matrix, (row * width) + column, width - column);
     }
-  }
-
-  __device__ __forceinline__ bool has(int i) const {
-    return column + (kVectorized ? 0 : i) < width;
   }
 };
 
@@ -88,9 +77,8 @@ struct Reporter {
   }
 
   // The whole warp reports its columns. Returns the strip's amax.
-  template <bool kVectorized>
   __device__ __forceinline__ uint32_t finish(const AmaxReport& report,
-                                             const Strip<kDtype, kVectorized>& strip) const {
+                                             const Strip<kDtype>& strip) const {
     if (report.lines != nullptr) {
       uint32_t amaxes[kOctet];
 #pragma unroll

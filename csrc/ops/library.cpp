@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
+#include "ops/kernels/activation.h"
 #include "ops/kernels/grouped.h"
 #include "ops/kernels/operators.h"
 
@@ -15,6 +16,7 @@ void register_kernels(torch::Library& library) {
   library.impl("cast", TORCH_FN(cast));
   library.impl("quantize", TORCH_FN(quantize));
   library.impl("scaled_mm", TORCH_FN(scaled_mm));
+  library.impl("_add_scaled_mm", TORCH_FN(add_scaled_mm));
   library.impl("_amax_candidates", TORCH_FN(amax_candidates));
   library.impl("_line_amax", TORCH_FN(line_amax));
   library.impl("_transpose", TORCH_FN(transpose));
@@ -28,8 +30,8 @@ void register_kernels(torch::Library& library) {
   library.impl("_record_amax", TORCH_FN(record_amax));
   library.impl("_norm_forward", TORCH_FN(norm_forward));
   library.impl("_norm_backward", TORCH_FN(norm_backward));
-  library.impl("_swiglu_forward", TORCH_FN(swiglu_forward));
-  library.impl("_swiglu_backward", TORCH_FN(swiglu_backward));
+  library.impl("_activation_forward", TORCH_FN(activation_forward));
+  library.impl("_activation_backward", TORCH_FN(activation_backward));
 }
 
 }  // namespace
@@ -46,6 +48,8 @@ TORCH_LIBRARY(torchfp8, library) {
            "scaled_mm(Tensor a, Tensor a_scale, str a_scaling, Tensor b, Tensor b_scale, "
            "str b_scaling, SymInt[] size, Tensor? bias=None, ScalarType out_dtype=float, "
            "bool fast_accum=False) -> Tensor",
+           "_add_scaled_mm(Tensor(a!) sum, Tensor a, Tensor a_scale, str a_scaling, Tensor b, "
+           "Tensor b_scale, str b_scaling, bool fast_accum=False) -> ()",
            "_amax_candidates(Tensor x, Tensor? step=None, int operand=0) -> Tensor",
            "_line_amax(Tensor x) -> Tensor",
            "_transpose(Tensor data, Tensor scale, str scaling, Tensor? after=None) "
@@ -67,9 +71,11 @@ TORCH_LIBRARY(torchfp8, library) {
            "ScalarType normalized_dtype, str report) -> (Tensor, Tensor, Tensor?)",
            "_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor statistics, "
            "bool centered, bool for_weight, bool for_bias) -> (Tensor, Tensor?, Tensor?)",
-           "_swiglu_forward(Tensor gate, Tensor up, str report) -> (Tensor, Tensor?)",
-           "_swiglu_backward(Tensor grad, Tensor gate, Tensor up, str report) "
-           "-> (Tensor, Tensor, Tensor?, Tensor?)",
+           "_activation_forward(Tensor gate, Tensor? up, str activation, str hidden, bool saves, "
+           "Tensor? step=None) -> Tensor[]",
+           "_activation_backward(Tensor grad, Tensor gate, Tensor? gate_scale, Tensor? up, "
+           "Tensor? up_scale, str activation, bool packed, str grad_gate, str grad_up, str hidden, "
+           "Tensor? gate_step=None, Tensor? up_step=None, Tensor? hidden_step=None) -> Tensor[]",
        }) {
     library.def(schema, tags);
   }
@@ -84,7 +90,7 @@ TORCH_LIBRARY_IMPL(torchfp8, Autograd, library) {
   for (const char* name :
        {"amax", "scale", "cast", "quantize", "_amax_candidates", "_line_amax", "_transpose",
         "_dequantize", "_advance_history", "_record_amax", "_norm_forward", "_norm_backward",
-        "_swiglu_forward", "_swiglu_backward"}) {
+        "_activation_forward", "_activation_backward", "_add_scaled_mm"}) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
   for (const char* name : {"_group_table", "_grouped_line_amax", "_grouped_quantize",

@@ -91,7 +91,14 @@ def test_opcheck(device, case):
 def test_every_operator_has_a_sample():
     registered = torch._C._dispatch_get_all_op_names()
     names = {name.split("::")[1] for name in registered if name.startswith("torchfp8::")}
-    # tests/fusion checks the first two. The others need ranks, and tests/distributed compiles them.
-    elsewhere = ("_norm", "_swiglu", "_gathered_", "_share_after_backward")
+    # tests/fusion checks the first four. The rest need ranks, and tests/distributed compiles them.
+    elsewhere = (
+        "_norm",
+        "_activation",
+        "_mlp",
+        "_add_scaled_mm",
+        "_gathered_",
+        "_share_after_backward",
+    )
     names = {name for name in names if not name.startswith(elsewhere)}
     assert names == {name for name, _ in CASES}

@@ -1,4 +1,4 @@
-// Norms and SwiGLU against their definitions, evaluated in doubles.
+// Norms against their definitions, evaluated in doubles.
 #include <catch2/catch_test_macros.hpp>
 #include <cmath>
 
@@ -114,36 +114,6 @@ reference::Norm random_norm(Extent shape, Dtype dtype, bool centered) {
           .dtype = dtype};
 }
 
-void check_swiglu(const Values& gates, Dtype dtype, Report report,
-                  Storage storage = Storage::kDense) {
-  const reference::Swiglu swiglu{gates, random_values(gates.rows, gates.columns, dtype, 1), dtype};
-  const Values grads = random_values(gates.rows, gates.columns, dtype, 2);
-  const Approximation expected_y = swiglu.forward();
-  const auto [expected_gate, expected_up] = swiglu.backward(grads);
-  for (const Backend& backend : backends()) {
-    CAPTURE(backend.name, gates.rows, gates.columns, dtype, report, storage);
-    const Stored gate(backend, gates, dtype);
-    const Stored up(backend, swiglu.up, dtype, storage);
-    const Output y(backend, gate.matrix, report);
-    backend.kernels->swiglu(
-        {.gate = gate.matrix, .up = up.matrix.data, .y = y.data(), .report = y.report()});
-    y.check("y", expected_y);
-
-    const Stored grad_y(backend, grads, dtype);
-    const Output grad_gate(backend, gate.matrix, report);
-    const Output grad_up(backend, gate.matrix, report);
-    backend.kernels->swiglu_backward({.gate = gate.matrix,
-                                      .up = up.matrix.data,
-                                      .grad_y = grad_y.matrix.data,
-                                      .grad_gate = grad_gate.data(),
-                                      .grad_up = grad_up.data(),
-                                      .gate_report = grad_gate.report(),
-                                      .up_report = grad_up.report()});
-    grad_gate.check("grad_gate", expected_gate);
-    grad_up.check("grad_up", expected_up);
-  }
-}
-
 }  // namespace
 
 TEST_CASE("norms match their definition on ragged shapes", "[producers][short]") {
@@ -200,43 +170,6 @@ TEST_CASE("a norm survives a large mean, zeros, infinity and NaN", "[producers]"
       norm.x.at(4, 260) = special;
       check_norm(norm, Report::kTensor, Dtype::kFloat32);
       check_norm(norm, Report::kLines, Dtype::kFloat32);
-    }
-  }
-}
-
-TEST_CASE("SwiGLU matches its definition on ragged shapes", "[producers][short]") {
-  for (const auto [rows, columns] : {Extent{1, 1}, {5, 13}, {3, 256}, {11, 264}, {2, 777}}) {
-    for (const Dtype dtype : kDtypes) {
-      for (const Report report : kReports) {
-        check_swiglu(random_values(rows, columns, dtype), dtype, report);
-      }
-    }
-  }
-  check_swiglu(random_values(3, 64), Dtype::kFloat32, Report::kLines, Storage::kMisaligned);
-}
-
-TEST_CASE("SwiGLU covers more rows, and more columns, than the grid has warps", "[producers]") {
-  constexpr Dtype kDtype = Dtype::kBFloat16;
-  check_swiglu(random_values(8201, 16, kDtype), kDtype, Report::kLines);
-  check_swiglu(random_values(1, (1 << 20) + 264, kDtype), kDtype, Report::kTensor);
-}
-
-TEST_CASE("SwiGLU is right for gates of any size, infinity and NaN", "[producers]") {
-  Values gates{.rows = 8, .columns = 128};
-  for (size_t i = 0; i < gates.elements.size(); ++i) {
-    gates.elements[i] = (static_cast<float>(i) - 512) / 4;
-  }
-  gates.at(0, 0) = -1e30F;
-  gates.at(0, 1) = 1e30F;
-  gates.at(0, 2) = 1e-30F;
-  check_swiglu(gates, Dtype::kFloat32, Report::kLines);
-  for (const float special : {NAN, HUGE_VALF, -HUGE_VALF}) {
-    for (const Dtype dtype : kDtypes) {
-      CAPTURE(special);
-      Values spoiled = random_values(4, 24, dtype);
-      spoiled.at(2, 17) = special;
-      check_swiglu(spoiled, dtype, Report::kTensor);
-      check_swiglu(spoiled, dtype, Report::kLines);
     }
   }
 }

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import kernels, layers, portable, report, rivals, settings, targets, traffic
+from benchmarks import kernels, layers, portable, report, rivals, settings, step, targets, traffic
 from benchmarks.__main__ import main
 from benchmarks.floors import Ceilings
 from benchmarks.measure import Measurement, Race, peak_bytes
@@ -73,8 +73,33 @@ def test_every_any_machine_target_is_measured():
     rows = list(portable.any_machine(SMOKE, Ceilings(1, 1, 1)))
     assert [row.error for row in rows if row.error] == []
     ratios = [target.ratio for target in targets.targets(rows, SMOKE)]
-    assert len(ratios) == 8
+    assert len(ratios) == 11
     assert all(ratio > 0 for ratio in ratios)
+
+
+@pytest.mark.parametrize(("family", "bound"), [("llama", 0.44), ("gemma3_text", 0.36)])
+def test_a_fused_model_saves_what_the_docs_say(family, bound):
+    pytest.importorskip("transformers")
+    fused, plain = (portable.model_saved_bytes(family, x, 512) for x in (portable.FUSED, Rival()))
+    assert fused <= bound * plain
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "delayed", "blockwise", "mxfp8"])
+def test_an_mlps_bytes_are_those_that_the_harness_counts(recipe):
+    """tests/cpp/operators/test_operators.cpp counts each kernel's bytes for an element."""
+    sizes, measures = settings.SIZES["full"], recipe in ("tensorwise", "rowwise")
+    hidden, outer = sizes.tokens * sizes.block.hidden_dim, sizes.tokens * sizes.block.dim
+    weights = 3 * sizes.block.dim * sizes.block.hidden_dim
+    bulk = (16 + 8 * measures) * hidden + (10 + 4 * measures) * outer + (6 + 2 * measures) * weights
+    counted = traffic.count_mlp(sizes, Rival("torchfp8", recipe, fuse=True))
+    assert bulk <= counted <= min(1.02 * bulk, 8.2e9 if measures else 5.8e9)  # The rest is scales.
+
+
+def test_a_fused_step_peaks_lower():
+    rows = step.step_memory(Settings(torch.device("cpu"), "smoke", ("tensorwise",)), None)
+    peaks = {row.rival: row.value for row in rows if row.table == step.PEAK}
+    assert None not in peaks.values()
+    assert peaks["torchfp8 tensorwise fused"] < peaks["unconverted"]
 
 
 def test_a_failure_of_ours_sets_the_status_and_loses_nothing_else(tmp_path, monkeypatch):

@@ -65,7 +65,7 @@ def test_a_norm_keeps_its_dtype_and_roundings(device, dtype, norm, autocast):
 def test_reported_amaxes_give_the_results_of_measured_ones(device, recipe):
     model = Block().to(device, torch.bfloat16)
     handed, measured = (converted(model, recipe, fuse=True) for _ in range(2))
-    hooked_everywhere(measured)
+    hooked_everywhere(measured.mixer)  # The block shares nothing, and its MLP stays one Function.
     for _ in range(2):
         x = torch.randn(SHAPE, device=device, dtype=torch.bfloat16)
         assert_identical(results(handed, x), results(measured, x))
@@ -120,7 +120,7 @@ def test_an_amax_is_dropped_when_its_tensor_changes(device, where, hook):
     model, x = Block().to(device), torch.randn(SHAPE, device=device)
     model.get_submodule(where).register_forward_hook(hook)
     handed, measured = (converted(model, fuse=True) for _ in range(2))
-    hooked_everywhere(measured)
+    hooked_everywhere(measured.mixer)
     assert_identical(results(handed, x), results(measured, x))
 
 
@@ -142,7 +142,9 @@ def test_it_compiles_as_one_graph(device):
     fused = converted(model, fuse=True)
     compiled = torch.compile(fused, fullgraph=True, dynamic=True, backend="aot_eager")
     x = torch.randn(SHAPE, device=device)
-    assert_identical(results(fused, x, compiled), results(converted(model), x))
+    expected = converted(model)  # Compiled norms run their own code.
+    torchfp8.convert_to_float8(expected.mlp, fuse=True)
+    assert_identical(results(fused, x, compiled), results(expected, x))
 
 
 def test_with_fp8_off_it_is_the_original_model(device):
@@ -167,11 +169,11 @@ def test_inference_copies_and_converting_back(device):
             assert vars(restored).keys() == vars(original).keys()
 
 
-class OnePlusWeight(WrittenOutNorm):
+class TwoPlusWeight(WrittenOutNorm):
     def forward(self, x):
         wide = x.float()
         normalized = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.epsilon)
-        return (normalized * (1.0 + self.weight)).type_as(x)
+        return (normalized * (2.0 + self.weight)).type_as(x)
 
 
 class EpsilonOutside(WrittenOutNorm):
@@ -186,9 +188,9 @@ class ShiftedLayerNorm(nn.LayerNorm):
         return super().forward(x) + 1
 
 
-class Geglu(Mlp):
+class Reglu(Mlp):
     def forward(self, x):
-        return self.down(F.gelu(self.gate(x)) * self.up(x))
+        return self.down(F.relu(self.gate(x)) * self.up(x))
 
 
 class DropsWhenTraining(Mlp):
@@ -222,8 +224,8 @@ class AnyActivation(Mlp):
 @pytest.mark.parametrize(
     "kind",
     [
-        *(OnePlusWeight, EpsilonOutside, ShiftedLayerNorm),
-        *(Geglu, DropsWhenTraining, KeepsItsHidden, ClampsInPlace, AnyActivation),
+        *(TwoPlusWeight, EpsilonOutside, ShiftedLayerNorm),
+        *(Reglu, DropsWhenTraining, KeepsItsHidden, ClampsInPlace, AnyActivation),
     ],
 )
 def test_a_look_alike_is_left_alone(kind):
@@ -269,15 +271,20 @@ def hugging_face_model(family, **settings):
 
 
 @pytest.mark.parametrize(
-    ("family", "fused"), [("llama", 4), ("mistral", 4), ("qwen3", 6), ("olmo2", 6), ("gemma", 0)]
+    ("family", "fused"),
+    [
+        *(("llama", 4), ("mistral", 4), ("qwen3", 6), ("olmo2", 6), ("gemma", 4), ("phi3", 4)),
+        *(("gemma3_text", 8), ("gpt2", 4), ("bert", 5), ("gpt_neox", 4)),
+    ],
 )
-@pytest.mark.filterwarnings("ignore:fuse=True found no")
 def test_hugging_face_families(device, family, fused):
     model, tokens = hugging_face_model(family).to(device), torch.randint(128, (2, 9), device=device)
-    twin = converted(model, HIGH_PRECISION, fuse=True)
+    twin = converted(model.eval(), HIGH_PRECISION, fuse=True)
     assert len(fused_names(twin)) == fused
+    # Softmax ignores a bias on the keys, whose gradient is therefore only rounding.
+    names = [name for name, _ in model.named_parameters() if not name.endswith("key.bias")]
     gradients = [
-        torch.autograd.grad(each(tokens, labels=tokens).loss, list(each.parameters()))
+        torch.autograd.grad(each(tokens, labels=tokens).loss, list(map(each.get_parameter, names)))
         for each in (twin, model)
     ]
     assert largest_error(*gradients) < 1e-4

@@ -47,26 +47,9 @@ def test_norms_match_torch_in_double(device, dtype, shape, kind):
     assert largest_error(actual, reference) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("shape", [(5,), (3, 5, 67), (130, 1032)])
-def test_swiglu_matches_torch_in_double(device, dtype, shape):
-    gate, up, grad = (4 * torch.randn(3, *shape, device=device)).to(dtype)
-    actual = with_gradients(lambda g, u: ops._swiglu(g, u, "none")[0], grad, gate, up)
-    reference = with_gradients(lambda g, u: F.silu(g) * u, grad, *doubled(gate, up))
-    assert largest_error(actual, reference) < TOLERANCE[dtype]
-
-
-def test_swiglu_at_the_extremes(device):
-    values = [0, 1e-30, 20, 87, 89, 200, 1e30, torch.inf, torch.nan]
-    gate = torch.tensor(values + [-value for value in values], device=device)
-    actual, _ = ops._swiglu_forward(gate, torch.ones_like(gate), "none")
-    torch.testing.assert_close(actual, F.silu(gate), rtol=1e-5, atol=1e-30, equal_nan=True)
-
-
 def test_strided_inputs_give_the_contiguous_results(device):
     x, other = torch.randn(2, 24, 80, device=device).transpose(1, 2)[:, 1::2]
     dense = x.contiguous(), other.contiguous()
-    assert_identical(ops._swiglu(x, other, "none", "none"), ops._swiglu(*dense, "none", "none"))
     settings = (None, 1e-5, True, torch.float32, "none")
     assert_identical(ops._norm(x, other[0], *settings), ops._norm(dense[0], dense[1][0], *settings))
 
@@ -75,17 +58,10 @@ def test_strided_inputs_give_the_contiguous_results(device):
 @pytest.mark.parametrize("report", ["tensor", "lines"])
 @pytest.mark.parametrize("poison", [1.0, torch.inf, torch.nan])
 def test_reports_are_the_amaxes_of_the_rounded_results(device, dtype, report, poison):
-    x, up, grad = torch.randn(3, 2, 131, 264, device=device).to(dtype)
+    x, up = torch.randn(2, 2, 131, 264, device=device).to(dtype)
     x[1, 7, 9] = poison
     y, _, of_y = ops._norm_forward(x, up[0, 0], None, 1e-5, False, dtype, report)
-    hidden, of_hidden = ops._swiglu_forward(x, up, report)
-    grad_gate, grad_up, of_gate, of_up = ops._swiglu_backward(grad, x, up, report)
-    for result, reported in (
-        (y, of_y),
-        (hidden, of_hidden),
-        (grad_gate, of_gate),
-        (grad_up, of_up),
-    ):
+    for result, reported in ((y, of_y), ops._activation(x, up, "silu", False, True, report)):
         sizes = result.flatten(0, 1).abs().float()
         if report == "tensor":
             actual, expected = reported.max(), sizes.max()
@@ -99,7 +75,7 @@ def test_no_tokens(device):
 
     def both(x, weight):
         y = ops._norm(x, weight, None, 1e-5, False, torch.float32, "lines")[0]
-        return ops._swiglu(y, x, "tensor")[0]
+        return ops._activation(y, x, "silu", False, True, "tensor")[0]
 
     output, grad_x, grad_weight = with_gradients(both, x, x, weight)
     assert output.shape == grad_x.shape == x.shape
@@ -112,17 +88,13 @@ def test_opcheck(device, report):
     weight, bias = torch.randn(2, 16, device=device)
     settings = (1e-5, True, torch.float32, report)
     statistics = ops._norm_forward(x, weight, bias, *settings)[1]
-    calls = [
-        (ops._norm_forward, (x, weight, bias, *settings)),
-        (ops._swiglu_forward, (x, other, report)),
-        (ops._swiglu_backward, (grad, x, other, report)),
-    ]
+    calls = [(ops._norm_forward, (x, weight, bias, *settings))]
     if report == "none":
         leaves = [each.clone().requires_grad_() for each in (x, other, weight, bias)]
         calls += [
             (ops._norm_backward, (grad, x, weight, statistics, True, True, True)),
             (ops._norm, (leaves[0], *leaves[2:], *settings)),
-            (ops._swiglu, (*leaves[:2], report)),
+            (ops._activation, (*leaves[:2], "gelu", False, True, report)),
         ]
     for operator, arguments in calls:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
@@ -135,6 +107,6 @@ def test_errors_name_the_value(device):
     with pytest.raises((RuntimeError, ValueError), match="weight"):
         ops._norm(x, x[0, :8], None, 1e-5, False, torch.float32, "none")
     with pytest.raises(RuntimeError, match="one dtype and shape"):
-        ops._swiglu(x, x[:2], "none", "none")
+        ops._activation(x, x[:2], "silu", False, True, "none")
     with pytest.raises(ValueError, match="'rows'"):
-        ops._swiglu_forward(x, x, "rows")
+        ops._activation(x, x, "silu", False, True, "rows")

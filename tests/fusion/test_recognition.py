@@ -74,7 +74,7 @@ def is_fused(module):
 def runs_fused(model, x):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model(x)
-    return any(re.match("torchfp8::_(norm|swiglu)", event.name) for event in profile.events())
+    return any(re.match("torchfp8::_(norm|activation)", event.name) for event in profile.events())
 
 
 @pytest.mark.parametrize("kind", [ImportedSilu, Asserts, UsesHelper, Divides, MetaNorm])
@@ -279,13 +279,15 @@ def test_the_table_of_patterns_agrees_with_the_traces(known_classes):
     import transformers
 
     config = transformers.LlamaConfig(hidden_size=32, intermediate_size=48, num_attention_heads=2)
-    config.moe_intermediate_size = 48
+    config.moe_intermediate_size, config.hidden_activation = 48, "gelu_pytorch_tanh"
     tabled = [cls for cls in known_classes if cls.__name__ in patterns.TABLE]
     assert {cls.__name__ for cls in tabled} == patterns.TABLE.keys()
     for cls in tabled:
         expected = patterns.TABLE[cls.__name__]
-        if isinstance(expected, patterns.GatedMlp):
-            module = cls(config, *[48] * (cls.__name__ == "Qwen2MoeMLP"))
+        if isinstance(expected, patterns.Mlp):
+            settings = {"Qwen2MoeMLP": (config, 48), "GPT2MLP": (48, transformers.GPT2Config())}
+            module = cls(*settings.get(cls.__name__, (config,)))
+            expected = patterns.recognise(module).pattern
         else:
             module, expected = cls(32, 0.25), expected._replace(epsilon=0.25)
         assert patterns.recognise_by_trace(module).pattern == expected, cls

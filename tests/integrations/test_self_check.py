@@ -14,7 +14,7 @@ def test_the_report_describes_the_device_and_passes(device, capsys):
     report = capsys.readouterr().out
     assert torch.__version__ in report
     assert ("Against the CPU (itself" in report) == (device == "cpu")
-    assert "\nswiglu " in report
+    assert "\nactivation " in report
     for name in PRESETS:
         assert f"\n{name} " in report
         assert f"linear {name} " in report

@@ -97,7 +97,7 @@ class Calls(TorchDispatchMode):
         name = func.name()
         self.products += name == "torchfp8::_grouped_scaled_mm"
         self.weight_casts += name == "torchfp8::_grouped_quantize" and args[0].dim() == 3
-        self.activations += name.startswith(("torchfp8::_swiglu", "torchfp8::_activation"))
+        self.activations += name.startswith("torchfp8::_activation")
         return func(*args, **(kwargs or {}))
 
 

@@ -30,20 +30,22 @@ def subclass(
     return made
 
 
-def wrap_forward(
-    cls: Any, around: Callable[[Any, Callable[[], Any], tuple[Any, ...]], Any]
-) -> None:
+Around = Callable[[Any, Callable[[], Any], tuple[Any, ...]], Any]
+
+
+def wrap_forward(cls: Any, around: Around, when_compiled: Around | None = None) -> None:
     """Has an eager call run `around(module, run the inherited forward, all of its arguments)`.
 
-    Compiled code runs the inherited forward alone, and leaves sharing and fusing to the compiler.
+    Compiled code runs `when_compiled` that way, or without it the inherited forward alone.
     """
 
     @functools.wraps(cls.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         inherited = super(cls, self).forward
-        if torch.compiler.is_compiling():
+        chosen = when_compiled if torch.compiler.is_compiling() else around
+        if chosen is None:
             return inherited(*args, **kwargs)
-        return around(self, lambda: inherited(*args, **kwargs), (*args, *kwargs.values()))
+        return chosen(self, lambda: inherited(*args, **kwargs), (*args, *kwargs.values()))
 
     # Dynamo limits the compilations of each code object, so each class gets its own.
     forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]

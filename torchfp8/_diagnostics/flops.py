@@ -20,3 +20,8 @@ def _loss(hidden: Sequence[int], weight: Sequence[int], *args: Any, **kwargs: ob
 def _scaled_mm(a: Sequence[int], *args: object, out_shape: Sequence[int], **kwargs: object) -> int:
     """Tensors come as their shapes. The summed side is known only as padded to 16."""
     return 2 * math.prod(out_shape) * a[-1]
+
+
+@register_flop_formula(ops._add_scaled_mm)
+def _add_scaled_mm(total: Sequence[int], a: Sequence[int], *args: object, **kwargs: object) -> int:
+    return 2 * math.prod(total) * a[-1]

@@ -18,6 +18,7 @@ from torchfp8._scaling import Scaling, transposed
 from torchfp8._state.history import OPERANDS, AmaxState
 from torchfp8._tensor.float8_tensor import quantize
 from torchfp8._tensor.matmul import scaled_mm
+from torchfp8._tensor.parts import packed
 
 CPU = torch.device("cpu")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -73,7 +74,7 @@ def against_cpu(device: torch.device) -> Iterator[Check]:
     yield check("dequantize", _dequantize)
     yield check("history", _history)
     yield check("norm", _norm, PRODUCER_TOLERANCE)
-    yield check("swiglu", _swiglu, PRODUCER_TOLERANCE)
+    yield check("activation", _activation, PRODUCER_TOLERANCE)
     yield check("cross entropy", partial(_cross_entropy, None), PRODUCER_TOLERANCE)
     # A logit that rounds the other way can move its gradient by a whole FP8 step.
     yield check("cross entropy, FP8", partial(_cross_entropy, PRESETS["rowwise"]), FP8_TOLERANCE)
@@ -185,13 +186,19 @@ def _norm(device: torch.device) -> Results:
         yield from ops._norm_backward(x.flip(0), x, weight, statistics, centered, True, True)
 
 
-def _swiglu(device: torch.device) -> Results:
-    for gate, report in itertools.product(_inputs(device), REPORTS):
+def _activation(device: torch.device) -> Results:
+    """Casts are compared as values: a device's own exp can move a code by one step."""
+    kinds = {"silu": "e4m3/0x0/none", "gelu": "e4m3/1x0/pow2", "gelu_tanh": "e4m3/1x128/pow2"}
+    for gate, (name, scaling) in itertools.product(_inputs(device), kinds.items()):
         up, grad = _sample(gate, 2, *gate.shape)
-        y, of_y = ops._swiglu_forward(gate, up, report)
-        grad_gate, grad_up, of_gate, of_up = ops._swiglu_backward(grad, gate, up, report)
-        yield from (y, grad_gate, grad_up)
-        yield from (_reported(amaxes, report) for amaxes in (of_y, of_gate, of_up))
+        forms = f"values rows={scaling} columns={scaling}"
+        results = ops._activation_forward(gate, up, name, forms, True)
+        results[5:] = ops._activation_backward(grad, *results[5:], name, False, *[forms] * 3)
+        for first in range(0, len(results), 5):
+            values, *casts = results[first : first + 5]
+            yield values
+            for cast in (casts[:2], casts[2:]):
+                yield ops._dequantize(*cast, scaling, torch.float32)
 
 
 def _cross_entropy(recipe: Recipe | None, device: torch.device) -> Results:
@@ -211,6 +218,9 @@ def _scaled_mm(recipe: Recipe, device: torch.device) -> Results:
     for x, (_, gemm) in itertools.product(_inputs(device), fp8_gemms(recipe)):
         a, b = quantize(x, gemm.a), quantize(_sample(x, OUT_FEATURES, x.shape[1]), gemm.b)
         yield scaled_mm(a, b, bias=_sample(x, OUT_FEATURES), fast_accum=gemm.fast_accum)
+        total = _sample(x, len(x), OUT_FEATURES)
+        ops._add_scaled_mm(total, *packed(a), *packed(b), gemm.fast_accum)
+        yield total
 
 
 def _train(recipe: Recipe | None, device: torch.device) -> Results:

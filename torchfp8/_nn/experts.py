@@ -53,7 +53,7 @@ class GatedExperts(Converted):
     def _float8_gate(self, gate_up: Tensor, own_code: Callable[[Tensor], Tensor]) -> Tensor:
         if torch.compiler.is_compiling() or not (self._float8_fuses() and are_plain(gate_up)):
             return own_code(gate_up)
-        return ops._swiglu.default(*gate_up.chunk(2, dim=-1), "none")[0]
+        return ops._activation.default(gate_up, None, "silu", True, False, "none")[0]
 
 
 class RegisteredExpertsForward(GatedExperts):

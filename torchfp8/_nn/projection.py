@@ -8,7 +8,7 @@ from torchfp8._native import ops
 from torchfp8._recipe import Recipe
 from torchfp8._state.shared_casts import SharedInput, scope_of
 from torchfp8._state.site_state import Call, SiteState
-from torchfp8._tensor.operand import QUANTIZED, Operand, casts_of_call, operand_of
+from torchfp8._tensor.operand import QUANTIZED, Operand, casts_for, casts_of_call, operand_of
 from torchfp8._torch_compat import opaque_to_dynamo, register_opaque
 
 HIGH_PRECISION = Recipe(None, None, None)
@@ -20,12 +20,8 @@ def project(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    grad_report: Tensor | None = None,
 ) -> Tensor:
-    """[..., K] @ [N, K].mT + bias, for the site of `module` that has `state`.
-
-    The producer of the output's gradient may promise to leave its amaxes in `grad_report`.
-    """
+    """[..., K] @ [N, K].mT + bias, for the site of `module` that has `state`."""
     recipe = state.recipe_in_effect()
     if recipe is None:
         if not state.parallel.gathers_fp8():
@@ -33,31 +29,23 @@ def project(
         recipe = HIGH_PRECISION  # F.linear would keep a gathered weight's values until backward.
     else:
         state.mark_run()
-    history, compiling = recipe.history, torch.compiler.is_compiling()
-    amax_state = amaxes = pending = None
-    if history is not None and not input.is_meta:
-        amax_state = state.state_for(history, input.device)
-        amaxes, pending = amax_state.begin_step(history), amax_state.pending
-    own_history = recipe is state.recipe or history == state.recipe.history
-    call = Call(recipe.text, amaxes, pending, compiling, own_history)
-    scope = None if compiling else scope_of(module)
-    shared = None if scope is None else SharedInput(scope, amax_state, history)
+    call, shared = begin_call(module, state, recipe, input)
+    history, amaxes = recipe.history, call.delayed_amaxes
 
     if is_dtensor(input) or is_dtensor(weight):
         output = state.parallel.linear(input, weight, bias, history, call, shared)
     else:
-        of_input = of_weight = None
+        of_input = None
         if shared is not None:
             of_input = shared.operand(input, casts_of_call(call.recipe, input, weight), amaxes)
-        if not compiling and state.reuse is not None:
-            spec = casts_of_call(call.recipe, input, weight).weight
-            of_weight = state.reuse.operand(weight, spec, history, amaxes)
+        grad_input = torch.is_grad_enabled() and input.requires_grad
+        of_weight = reused_weight(state, recipe, call, weight, grad_input)
         if isinstance(input, QUANTIZED) or isinstance(weight, QUANTIZED):
             if torch.compiler.is_dynamo_compiling():
                 register_opaque()
-            output = quantized_linear(input, weight, bias, call, of_input, of_weight, grad_report)
+            output = quantized_linear(input, weight, bias, call, of_input, of_weight)
         else:
-            output = linear(input, weight, bias, call, of_input, of_weight, grad_report)
+            output = linear(input, weight, bias, call, of_input, of_weight)
 
     if shared is not None:
         shared.follow_backward(output)
@@ -66,17 +54,47 @@ def project(
     return output
 
 
+def begin_call(
+    module: nn.Module, state: SiteState, recipe: Recipe, input: Tensor
+) -> tuple[Call, SharedInput | None]:
+    """Moves the site's history on, if `recipe` has one. Only the device of `input` is read."""
+    history, compiling = recipe.history, torch.compiler.is_compiling()
+    amax_state = amaxes = pending = None
+    if history is not None and not input.is_meta:
+        amax_state = state.state_for(history, input.device)
+        amaxes, pending = amax_state.begin_step(history), amax_state.pending
+    own_history = recipe is state.recipe or history == state.recipe.history
+    call = Call(recipe.text, amaxes, pending, compiling, own_history)
+    scope = None if compiling else scope_of(module)
+    return call, None if scope is None else SharedInput(scope, amax_state, history)
+
+
+def reused_weight(
+    state: SiteState, recipe: Recipe, call: Call, weight: Tensor, grad_input: bool
+) -> Operand | None:
+    """The weight's casts inside `reuse_weights`. `grad_input` is whether that will be needed."""
+    if call.compiling or state.reuse is None:
+        return None
+    spec = casts_for(call.recipe, grad_input).weight
+    return state.reuse.operand(weight, spec, recipe.history, call.delayed_amaxes)
+
+
 def is_dtensor(x: object) -> bool:
     return type(x).__name__ == "DTensor"  # Importing it takes seconds.
 
 
 def held_operands(input: Tensor, weight: Tensor, call: Call) -> list[Operand | None]:
     """What the input and the weight hold for this call. None for one that is not quantized."""
-    casts = casts_of_call(call.recipe, input, weight)
-    of_weight = operand_of(weight, casts.weight)
+    grad_input = torch.is_grad_enabled() and input.requires_grad
+    of_input = operand_of(input, casts_of_call(call.recipe, input, weight).input)
+    return [of_input, held_weight(weight, call, grad_input)]
+
+
+def held_weight(weight: Tensor, call: Call, grad_input: bool) -> Operand | None:
+    held = operand_of(weight, casts_for(call.recipe, grad_input).weight)
     # Without a scaling of its own, it was cast by the layer's history.
-    is_stale = of_weight is not None and of_weight.scaling is None and not call.has_own_history
-    return [operand_of(input, casts.input), Operand() if is_stale else of_weight]
+    is_stale = held is not None and held.scaling is None and not call.has_own_history
+    return Operand() if is_stale else held
 
 
 @opaque_to_dynamo
@@ -87,12 +105,9 @@ def quantized_linear(
     call: Call,
     of_input: Operand | None,
     of_weight: Operand | None,
-    grad_report: Tensor | None,
 ) -> Tensor:
     in_input, in_weight = held_operands(input, weight, call)
-    return linear(
-        input, weight, bias, call, in_input or of_input, in_weight or of_weight, grad_report
-    )
+    return linear(input, weight, bias, call, in_input or of_input, in_weight or of_weight)
 
 
 def linear(
@@ -102,7 +117,6 @@ def linear(
     call: Call,
     of_input: Operand | None,
     of_weight: Operand | None,
-    grad_report: Tensor | None = None,
     grad_is_cast: bool = False,
 ) -> Tensor:
     """The C++ layer: csrc/ops/autograd/linear.h."""
@@ -115,10 +129,10 @@ def linear(
         call.pending,
         call.compiling,
     )
-    if of_input is None and of_weight is None and grad_report is None and not grad_is_cast:
+    if of_input is None and of_weight is None and not grad_is_cast:
         return ops._linear.default(*arguments)
     return ops._linear.default(
-        *arguments, *_as_arguments(of_input), *_as_arguments(of_weight), grad_report, grad_is_cast
+        *arguments, *_as_arguments(of_input), *_as_arguments(of_weight), grad_is_cast
     )
 
 

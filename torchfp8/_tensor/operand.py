@@ -52,9 +52,8 @@ class LayerCasts(NamedTuple):
     input: CastSpec
     weight: CastSpec
     grad_output: CastSpec
-    #: What the producers of the input and of the output's gradient should measure.
+    #: What the input's producer should measure.
     input_report: str
-    grad_output_report: str
 
 
 @cache
@@ -62,7 +61,7 @@ def casts_for(recipe: str, grad_input: bool = True, grad_weight: bool = True) ->
     """The casts of a layer that computes these gradients. `recipe` is a Recipe's text."""
     rows = _C.casts_for(recipe, grad_input, grad_weight)
     specs = [CastSpec(*(parse_scaling(x) if x else None for x in row[:2])) for row in rows]
-    return LayerCasts(specs[INPUT], specs[WEIGHT], specs[GRAD_OUTPUT], rows[0][2], rows[2][2])
+    return LayerCasts(specs[INPUT], specs[WEIGHT], specs[GRAD_OUTPUT], rows[0][2])
 
 
 def casts_of_call(recipe: str, input: Tensor, weight: Tensor) -> LayerCasts:
@@ -127,7 +126,7 @@ class OperandTensor(Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is ops._linear.default:  # Under inference_mode it arrives whole.
+        if func in (ops._linear.default, ops._mlp.default):  # Whole, under inference_mode.
             return func.decompose(*args, **kwargs)
         shape = shape_of_view(func, args)
         if shape is not None and shape[-1:] == args[0].shape[-1:]:

@@ -8,9 +8,9 @@
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
-#include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "ops/autograd/layer_stages.h"
 #include "ops/support/dispatch.h"
 
 namespace torchfp8::ops {
@@ -18,40 +18,6 @@ namespace {
 
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
-
-// What backward needs besides the saved tensors. These go around saved-tensor hooks: each is a few
-// floats or belongs to someone else, and must stay the owner's, never an offloaded copy.
-struct Kept {
-  std::string recipe;
-  at::ScalarType compute_dtype{};
-  at::ScalarType input_dtype{};
-  at::ScalarType weight_dtype{};
-  std::optional<at::ScalarType> bias_dtype;
-  SymInt in_features;
-  bool compiling = false;
-  bool grad_is_cast = false;
-  Tensor grad_report;
-
-  Tensor delayed_amaxes;
-  Tensor pending;
-  Tensor input_block_amax;
-  Tensor weight_block_amax;
-
-  Scaling input_scaling;
-  Tensor weight_amax;
-  // A weight that came quantized. FSDP2 frees these after forward, and refills them for backward.
-  Tensor quantized_weight;
-  Fp8 weight_cast;
-  bool weight_cast_is_colwise = false;
-
-  template <class Visit>
-  void for_each_field(const Visit& visit) {
-    visit(recipe, compute_dtype, input_dtype, weight_dtype, bias_dtype, in_features, compiling,
-          grad_is_cast, grad_report, delayed_amaxes, pending, input_block_amax, weight_block_amax,
-          input_scaling, weight_amax, quantized_weight, weight_cast.data, weight_cast.scale,
-          weight_cast.scaling, weight_cast_is_colwise);
-  }
-};
 
 // Compiled autograd can trace only what a context holds as IValues.
 template <class Field>
@@ -76,43 +42,36 @@ void from_ivalue(const c10::IValue& value, Field& field) {
   }
 }
 
-void store(Kept& kept, AutogradContext* context) {
+void store(Kept& kept, AutogradContext* context, const char* key) {
   kept.for_each_field([&](const auto&... fields) {
-    context->saved_data["kept"] = c10::ivalue::Tuple::create({to_ivalue(fields)...});
+    context->saved_data[key] = c10::ivalue::Tuple::create({to_ivalue(fields)...});
   });
 }
 
-Kept load(AutogradContext* context) {
+Kept load(AutogradContext* context, const char* key) {
   Kept kept;
-  const c10::IValue* value = context->saved_data["kept"].toTupleRef().elements().begin();
+  const c10::IValue* value = context->saved_data[key].toTupleRef().elements().begin();
   kept.for_each_field([&](auto&... fields) { (from_ivalue(*value++, fields), ...); });
   // Autograd frees only saved tensors, and a graph may live on long after its backward.
   if (kept.weight_cast.data.defined() && !kept.quantized_weight.defined() &&
       !torch::autograd::get_current_graph_task_keep_graph()) {
-    context->saved_data.erase("kept");
+    context->saved_data.erase(key);
   }
   return kept;
 }
-
-struct Call {
-  Recipe recipe;
-  LayerCasts casts;
-  Operand input;
-  Operand weight;
-  bool wants_grad_input;
-  bool wants_grad_weight;
-  bool wants_grad_bias;
-  Kept kept;
-};
 
 Tensor as_matrix(const Tensor& x, at::ScalarType dtype) {
   return x.reshape_symint({row_count(x.sym_sizes()), column_count(x.sym_sizes())}).to(dtype);
 }
 
-c10::SymDimVector with_features(const Tensor& x, const SymInt& features) {
-  c10::SymDimVector size(x.sym_sizes().begin(), x.sym_sizes().end());
+c10::SymDimVector with_features(c10::SymIntArrayRef like, const SymInt& features) {
+  c10::SymDimVector size(like.begin(), like.end());
   size.back() = features;
   return size;
+}
+
+Activations activations_of(const Tensor& values, Operand operand) {
+  return {values, std::move(operand), with_features(values.sym_sizes(), values.sym_size(-1))};
 }
 
 Tensor high_precision_output(const Tensor& input, const Tensor& weight, const Tensor& bias,
@@ -120,7 +79,7 @@ Tensor high_precision_output(const Tensor& input, const Tensor& weight, const Te
   const Tensor x = as_matrix(input, dtype);
   const Tensor w = weight.to(dtype).t();
   return at::_unsafe_view_symint(bias.defined() ? at::addmm(bias.to(dtype), x, w) : at::mm(x, w),
-                                 with_features(input, weight.sym_size(0)));
+                                 with_features(input.sym_sizes(), weight.sym_size(0)));
 }
 
 // grad @ weight, for a weight that exists only with a scale for each row. Those scales run along
@@ -139,7 +98,8 @@ Tensor product_with_folded_scales(const Tensor& grad, const Gemm& gemm, const Ke
                      .scale = weight.scale.new_full({1}, 1 / kLift),
                      .scaling = {.format = weight.scaling.format, .rounding = Rounding::kPow2}};
   return multiply(g.rowwise, transposed(unscaled, g.rowwise.data),
-                  with_features(grad, kept.in_features), {}, kept.input_dtype, gemm.fast_accum);
+                  with_features(grad.sym_sizes(), kept.in_features), {}, kept.input_dtype,
+                  gemm.fast_accum);
 }
 
 bool folds_weight_scales(const Kept& kept) {
@@ -166,136 +126,43 @@ Fp8 colwise_weight(const Tensor& weight, const Scaling& scaling, const Tensor& a
       .colwise;
 }
 
-Tensor grad_input(const Tensor& grad, const Fp8& grad_rowwise, const Tensor& weight,
-                  const std::optional<Gemm>& gemm, const Kept& kept) {
-  const c10::SymDimVector size = with_features(grad, kept.in_features);
-  if (!gemm) {
-    return at::mm(as_matrix(grad, kept.compute_dtype), weight.to(kept.compute_dtype))
-        .view_symint(size);
-  }
-  if (folds_weight_scales(kept)) {
-    return product_with_folded_scales(grad, *gemm, kept);
-  }
-  return multiply(grad_rowwise, colwise_weight(weight, gemm->b, grad_rowwise.data, kept), size, {},
-                  kept.input_dtype, gemm->fast_accum);
-}
-
-// `input` is the transposed cast, or for a high-precision GEMM the input itself.
-Tensor grad_weight(const Tensor& grad, const Fp8& grad_colwise, const Fp8& input,
-                   const std::optional<Gemm>& gemm, const Kept& kept) {
-  if (!gemm) {
-    return at::mm(as_matrix(grad, kept.compute_dtype).t(),
-                  as_matrix(input.data, kept.compute_dtype));
-  }
-  return multiply(grad_colwise, input, {grad.sym_size(-1), kept.in_features}, {}, kept.weight_dtype,
-                  gemm->fast_accum);
-}
-
-Operand cast_gradient(const Tensor& grad, const Recipe& recipe, const CastSpec& spec,
-                      bool column_sums, const Kept& kept) {
-  const CastOptions options{.role = Role::kGradOutput,
-                            .delayed_amaxes = kept.delayed_amaxes,
-                            .compiling = kept.compiling,
-                            .column_sums = column_sums};
-  if (kept.grad_is_cast) {
-    return with_casts(grad, {}, spec, options);
-  }
-  const bool was_reported = kept.grad_report.defined() && kept.grad_report.numel() > 0;
-  const Operand known = Operand::from_report(grad, was_reported ? kept.grad_report : Tensor(),
-                                             casts_for(recipe, true, true).grad_output);
-  return cast_operand(grad, known, spec, options);
-}
-
-void record_amaxes(Kept& kept, const Operand& grad) {
-  dispatch<record_amax>("torchfp8::_record_amax", kept.pending, kept.delayed_amaxes,
-                        if_defined(kept.input_block_amax), if_defined(kept.weight_block_amax),
-                        if_defined(grad.block_amax));
-  if (!kept.compiling) {  // A compiled graph raises the versions of what it writes by itself.
-    torch::autograd::impl::bump_version(kept.pending);
-  }
-}
-
 struct Float8Linear : torch::autograd::Function<Float8Linear> {
   // Backward reads nothing but its context, so compiled autograd may trace it.
   static constexpr bool is_traceable = true;
+  static constexpr const char* kKey = "kept";
 
   static Tensor forward(AutogradContext* context, const Tensor& input, const Tensor& weight,
-                        const OptionalTensor& bias, Call* call) {
+                        const OptionalTensor& bias, LayerForward* layer) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    const Kept& kept = call->kept;
-    CastOptions options{
-        .role = Role::kInput, .delayed_amaxes = kept.delayed_amaxes, .compiling = kept.compiling};
-    const Operand x = cast_operand(input, call->input, call->casts.input, options);
-    options.role = Role::kWeight;
-    const CastSpec measured =
-        serves_backward(call->weight.rowwise) ? CastSpec{} : call->casts.weight;
-    const Operand w = with_casts(weight, with_amaxes(weight, call->weight, measured, options),
-                                 {.rowwise = call->casts.weight.rowwise}, options);
-
-    if (call->wants_grad_input || call->wants_grad_weight || call->wants_grad_bias) {
-      keep_for_backward(context, *call, input, x, weight, w);
+    const Activations x = layer->cast_input(input, layer->given_input);
+    const Fp8 weight_cast = layer->cast_weight(weight);
+    if (layer->wanted.any()) {
+      variable_list saved;
+      layer->keep(context, kKey, x, weight, saved);
+      context->save_for_backward(saved);
     }
-    const std::optional<Gemm>& gemm = call->recipe.output;
-    if (!gemm) {
-      return high_precision_output(input, weight, or_undefined(bias), kept.compute_dtype);
-    }
-    return multiply(x.rowwise, w.rowwise, with_features(input, weight.sym_size(0)),
-                    or_undefined(bias), kept.compute_dtype, gemm->fast_accum);
-  }
-
-  static void keep_for_backward(AutogradContext* context, Call& call, const Tensor& input,
-                                const Operand& x, const Tensor& weight, const Operand& w) {
-    Kept& kept = call.kept;
-    Fp8 saved_input = call.casts.input.colwise ? x.colwise : Fp8{};
-    if (call.wants_grad_weight && !call.recipe.grad_weight) {
-      saved_input.data = input.to(kept.compute_dtype);
-    }
-    const bool saves_weight = call.wants_grad_input && !kept.quantized_weight.defined();
-    context->save_for_backward(
-        {saved_input.data, saved_input.scale, saves_weight ? weight : Tensor()});
-    kept.input_scaling = saved_input.scaling;
-    kept.input_block_amax = x.block_amax;
-    kept.weight_block_amax = w.block_amax;
-    kept.weight_amax = w.colwise_amax;
-    if (call.casts.weight.colwise) {
-      kept.weight_cast_is_colwise = call.weight.colwise.data.defined();
-      kept.weight_cast = kept.weight_cast_is_colwise ? call.weight.colwise : call.weight.rowwise;
-    }
-    store(kept, context);
+    return layer->output(x, weight, weight_cast, or_undefined(bias));
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     refuse_double_backward();
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    const variable_list saved = context->get_saved_variables();
-    Kept kept = load(context);
-    const Recipe recipe = parse_recipe(kept.recipe);
-    const Tensor& grad = grads[0];
-    const bool wants_grad_input = context->needs_input_grad(0);
-    const bool wants_grad_weight = context->needs_input_grad(1);
-    const bool wants_grad_bias = kept.bias_dtype && context->needs_input_grad(2);
-
-    const LayerCasts casts =
-        casts_for(recipe, wants_grad_input && !folds_weight_scales(kept), wants_grad_weight);
-    Operand g = cast_gradient(grad, recipe, casts.grad_output, wants_grad_bias, kept);
-    if (kept.delayed_amaxes.defined()) {
-      record_amaxes(kept, g);
-    }
+    LayerBackward layer(context, kKey, context->get_saved_variables(),
+                        {context->needs_input_grad(0), context->needs_input_grad(1)});
+    layer.wanted.bias = layer.kept.bias_dtype && context->needs_input_grad(2);
+    Activations grad = layer.cast_gradient(grads[0]);
+    layer.record_amaxes(grad);
 
     variable_list result(4);
-    if (wants_grad_input) {
-      const Tensor& weight = kept.quantized_weight.defined() ? kept.quantized_weight : saved[2];
-      result[0] = grad_input(grad, g.rowwise, weight, recipe.grad_input, kept);
-      g.rowwise = {};  // Freed before the weight's gradient is allocated.
+    if (layer.wanted.input) {
+      result[0] = layer.grad_input(grad);
+      grad.operand.rowwise = {};  // Freed before the weight's gradient is allocated.
     }
-    if (wants_grad_weight) {
-      const Fp8 input{.data = saved[0], .scale = saved[1], .scaling = kept.input_scaling};
-      result[1] = grad_weight(grad, g.colwise, input, recipe.grad_weight, kept);
+    if (layer.wanted.weight) {
+      result[1] = layer.grad_weight(grad);
     }
-    if (wants_grad_bias) {
-      const Tensor terms =
-          g.column_sums.defined() ? g.column_sums : as_matrix(grad, grad.scalar_type());
-      result[2] = in_dtype(terms.sum(0, false, at::kFloat), kept.bias_dtype);
+    if (layer.wanted.bias) {
+      result[2] = layer.grad_bias(grad);
     }
     return result;
   }
@@ -348,41 +215,162 @@ at::ScalarType layer_output_dtype(const Tensor& input, const Tensor& weight,
   return input.scalar_type();
 }
 
+Wanted LayerArguments::wanted(bool input_requires_grad) const {
+  if (!at::GradMode::is_enabled()) {
+    return {};
+  }
+  return {input_requires_grad, weight.requires_grad(), is_given(bias) && bias->requires_grad()};
+}
+
+LayerForward::LayerForward(const Tensor& input, const LayerArguments& arguments, Wanted gradients)
+    : recipe(parse_recipe(arguments.recipe)),
+      wanted(gradients),
+      casts(casts_for(recipe, wanted.input, wanted.weight)),
+      given_input(Operand::from_parts(arguments.input_parts, casts.input, arguments.input_scaling)),
+      given_weight(
+          Operand::from_parts(arguments.weight_parts, casts.weight, arguments.weight_scaling)) {
+  const Tensor& weight = arguments.weight;
+  check_layer_arguments(input, weight, arguments.bias);
+  TORCH_CHECK_VALUE(is_given(arguments.delayed_amaxes) == is_given(arguments.pending),
+                    "pass both step and pending, or neither.");
+  const bool is_quantized =
+      arguments.weight_parts && weight.key_set().has(c10::DispatchKey::Python);
+  kept = {.recipe = std::string(arguments.recipe),
+          .compute_dtype = layer_output_dtype(input, weight, arguments.bias),
+          .input_dtype = input.scalar_type(),
+          .weight_dtype = weight.scalar_type(),
+          .bias_dtype = dtype_if_given(arguments.bias),
+          .in_features = weight.sym_size(1),
+          .compiling = arguments.compiling,
+          .grad_is_cast = arguments.grad_is_cast,
+          .delayed_amaxes = or_undefined(arguments.delayed_amaxes),
+          .pending = or_undefined(arguments.pending),
+          .quantized_weight = is_quantized && wanted.input ? weight : Tensor()};
+}
+
+Activations LayerForward::cast_input(const Tensor& input, const Operand& known) const {
+  return activations_of(input, cast_operand(input, known, casts.input, kept.options(Role::kInput)));
+}
+
+Fp8 LayerForward::cast_weight(const Tensor& weight) {
+  const CastOptions options = kept.options(Role::kWeight);
+  const CastSpec measured = serves_backward(given_weight.rowwise) ? CastSpec{} : casts.weight;
+  const Operand w = with_casts(weight, with_amaxes(weight, given_weight, measured, options),
+                               {.rowwise = casts.weight.rowwise}, options);
+  kept.weight_block_amax = w.block_amax;
+  kept.weight_amax = w.colwise_amax;
+  return w.rowwise;
+}
+
+Tensor LayerForward::output(const Activations& x, const Tensor& weight, const Fp8& weight_cast,
+                            const Tensor& bias) const {
+  if (!recipe.output) {
+    return high_precision_output(x.values, weight, bias, kept.compute_dtype);
+  }
+  return multiply(x.operand.rowwise, weight_cast, with_features(x.size, weight.sym_size(0)), bias,
+                  kept.compute_dtype, recipe.output->fast_accum);
+}
+
+void LayerForward::keep(AutogradContext* context, const char* key, const Activations& x,
+                        const Tensor& weight, variable_list& saved) {
+  Fp8 saved_input = casts.input.colwise ? x.operand.colwise : Fp8{};
+  if (wanted.weight && !recipe.grad_weight && x.values.defined()) {
+    saved_input.data = x.values.to(kept.compute_dtype);
+  }
+  const bool saves_weight = wanted.input && !kept.quantized_weight.defined();
+  saved.insert(saved.end(),
+               {saved_input.data, saved_input.scale, saves_weight ? weight : Tensor()});
+  kept.input_scaling = saved_input.scaling;
+  kept.input_block_amax = x.operand.block_amax;
+  if (casts.weight.colwise) {
+    kept.weight_cast_is_colwise = given_weight.colwise.data.defined();
+    kept.weight_cast = kept.weight_cast_is_colwise ? given_weight.colwise : given_weight.rowwise;
+  }
+  store(kept, context, key);
+}
+
+LayerBackward::LayerBackward(AutogradContext* context, const char* key, c10::ArrayRef<Tensor> saved,
+                             Wanted gradients)
+    : kept(load(context, key)),
+      recipe(parse_recipe(kept.recipe)),
+      wanted(gradients),
+      input{.data = saved[kInputData], .scale = saved[kInputScale], .scaling = kept.input_scaling},
+      weight(kept.quantized_weight.defined() ? kept.quantized_weight : saved[kWeight]) {}
+
+CastSpec LayerBackward::gradient_casts() const {
+  return casts_for(recipe, wanted.input && !folds_weight_scales(kept), wanted.weight).grad_output;
+}
+
+bool LayerBackward::needs_gradient_values() const {
+  const CastSpec spec = gradient_casts();
+  return (wanted.input && !spec.rowwise) || (wanted.weight && !spec.colwise) ||
+         (wanted.bias && !spec.any());
+}
+
+Activations LayerBackward::cast_gradient(const Tensor& grad) const {
+  CastOptions options = kept.options(Role::kGradOutput);
+  options.column_sums = wanted.bias;
+  return activations_of(grad, kept.grad_is_cast
+                                  ? with_casts(grad, {}, gradient_casts(), options)
+                                  : cast_operand(grad, {}, gradient_casts(), options));
+}
+
+void LayerBackward::record_amaxes(const Activations& grad) {
+  if (!kept.delayed_amaxes.defined()) {
+    return;
+  }
+  dispatch<record_amax>("torchfp8::_record_amax", kept.pending, kept.delayed_amaxes,
+                        if_defined(kept.input_block_amax), if_defined(kept.weight_block_amax),
+                        if_defined(grad.operand.block_amax));
+  if (!kept.compiling) {  // A compiled graph raises the versions of what it writes by itself.
+    torch::autograd::impl::bump_version(kept.pending);
+  }
+}
+
+Tensor LayerBackward::grad_input(const Activations& grad, const Tensor& sum) const {
+  const c10::SymDimVector size = with_features(grad.size, kept.in_features);
+  const std::optional<Gemm>& gemm = recipe.grad_input;
+  if (gemm && !folds_weight_scales(kept)) {
+    const Fp8& g = grad.operand.rowwise;
+    const Fp8 w = colwise_weight(weight, gemm->b, g.data, kept);
+    if (!sum.defined()) {
+      return multiply(g, w, size, {}, kept.input_dtype, gemm->fast_accum);
+    }
+    add_product(sum, g, w, gemm->fast_accum);
+    return sum;
+  }
+  const Tensor product =
+      gemm ? product_with_folded_scales(grad.values, *gemm, kept)
+           : at::mm(as_matrix(grad.values, kept.compute_dtype), weight.to(kept.compute_dtype))
+                 .view_symint(size);
+  return sum.defined() ? sum.to(kept.input_dtype).add_(product) : product;
+}
+
+Tensor LayerBackward::grad_weight(const Activations& grad) const {
+  if (!recipe.grad_weight) {
+    return at::mm(as_matrix(grad.values, kept.compute_dtype).t(),
+                  as_matrix(input.data, kept.compute_dtype));
+  }
+  return multiply(grad.operand.colwise, input, {grad.size.back(), kept.in_features}, {},
+                  kept.weight_dtype, recipe.grad_weight->fast_accum);
+}
+
+Tensor LayerBackward::grad_bias(const Activations& grad) const {
+  const Tensor& sums = grad.operand.column_sums;
+  const Tensor terms = sums.defined() ? sums : as_matrix(grad.values, grad.values.scalar_type());
+  return in_dtype(terms.sum(0, false, at::kFloat), kept.bias_dtype);
+}
+
 Tensor layer_linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
-                    std::string_view recipe_text, const OptionalTensor& delayed_amaxes,
+                    std::string_view recipe, const OptionalTensor& delayed_amaxes,
                     const OptionalTensor& pending, bool compiling, const OperandParts& input_parts,
                     OptionalText input_scaling, const OperandParts& weight_parts,
-                    OptionalText weight_scaling, const OptionalTensor& grad_report,
-                    bool grad_is_cast) {
-  check_layer_arguments(input, weight, bias);
-  TORCH_CHECK_VALUE(is_given(delayed_amaxes) == is_given(pending),
-                    "pass both step and pending, or neither.");
-  const bool records = at::GradMode::is_enabled();
-  const bool wants_grad_input = records && input.requires_grad();
-  const bool wants_grad_weight = records && weight.requires_grad();
-  const Recipe recipe = parse_recipe(recipe_text);
-  const LayerCasts casts = casts_for(recipe, wants_grad_input, wants_grad_weight);
-  const bool is_quantized = weight_parts && weight.key_set().has(c10::DispatchKey::Python);
-  Call call{.recipe = recipe,
-            .casts = casts,
-            .input = Operand::from_parts(input_parts, casts.input, input_scaling),
-            .weight = Operand::from_parts(weight_parts, casts.weight, weight_scaling),
-            .wants_grad_input = wants_grad_input,
-            .wants_grad_weight = wants_grad_weight,
-            .wants_grad_bias = records && is_given(bias) && bias->requires_grad(),
-            .kept = {.recipe = std::string(recipe_text),
-                     .compute_dtype = layer_output_dtype(input, weight, bias),
-                     .input_dtype = input.scalar_type(),
-                     .weight_dtype = weight.scalar_type(),
-                     .bias_dtype = dtype_if_given(bias),
-                     .in_features = weight.sym_size(1),
-                     .compiling = compiling,
-                     .grad_is_cast = grad_is_cast,
-                     .grad_report = or_undefined(grad_report),
-                     .delayed_amaxes = or_undefined(delayed_amaxes),
-                     .pending = or_undefined(pending),
-                     .quantized_weight = is_quantized && wants_grad_input ? weight : Tensor()}};
-  return Float8Linear::apply(input, weight, bias, &call);
+                    OptionalText weight_scaling, bool grad_is_cast) {
+  const LayerArguments arguments{weight,       bias,           recipe,      delayed_amaxes,
+                                 pending,      compiling,      input_parts, input_scaling,
+                                 weight_parts, weight_scaling, grad_is_cast};
+  LayerForward layer(input, arguments, arguments.wanted(input.requires_grad()));
+  return Float8Linear::apply(input, weight, bias, &layer);
 }
 
 TORCH_LIBRARY_FRAGMENT(torchfp8, library) {
@@ -395,7 +383,7 @@ TORCH_LIBRARY_FRAGMENT(torchfp8, library) {
                    "_linear(Tensor input, Tensor weight, Tensor? bias, str recipe, Tensor? step, "
                    "Tensor? pending, bool compiling, Tensor?[]? input_parts=None, "
                    "str? input_scaling=None, Tensor?[]? weight_parts=None, "
-                   "str? weight_scaling=None, Tensor? grad_report=None, bool grad_is_cast=False) "
+                   "str? weight_scaling=None, bool grad_is_cast=False) "
                    "-> Tensor",
                    TORCH_FN(layer_linear));
 }

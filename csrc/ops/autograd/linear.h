@@ -7,15 +7,14 @@ namespace torchfp8::ops {
 
 // [..., K] @ [N, K].mT + bias. See Note [Operands] for the parts and their scalings.
 //
-// `delayed_amaxes` and `pending` are delayed scaling's. The output's gradient does not exist yet,
-// so it is only described: its producer will fill `grad_report`, if that is given; with
-// `grad_is_cast` it will be a tensor subclass that answers `quantize` with casts that it holds.
+// `delayed_amaxes` and `pending` are delayed scaling's. With `grad_is_cast`, the output's gradient
+// will be a tensor subclass that answers `quantize` with casts that it holds.
 Tensor layer_linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
                     std::string_view recipe, const OptionalTensor& delayed_amaxes,
                     const OptionalTensor& pending, bool compiling,
                     const OperandParts& input_parts = {}, OptionalText input_scaling = {},
                     const OperandParts& weight_parts = {}, OptionalText weight_scaling = {},
-                    const OptionalTensor& grad_report = {}, bool grad_is_cast = false);
+                    bool grad_is_cast = false);
 
 // Their dtypes, devices and layouts; then their shapes too.
 void check_layer_tensors(const Tensor& input, const Tensor& weight);

@@ -171,6 +171,12 @@ Tensor multiply(const Fp8& a, const Fp8& b, c10::SymIntArrayRef size, const Tens
                              fast_accum);
 }
 
+void add_product(const Tensor& sum, const Fp8& a, const Fp8& b, bool fast_accum) {
+  Tensor target = sum;
+  dispatch<add_scaled_mm>("torchfp8::_add_scaled_mm", target, a.data, a.scale, to_text(a.scaling),
+                          b.data, b.scale, to_text(b.scaling), fast_accum);
+}
+
 TORCH_LIBRARY_FRAGMENT(torchfp8, library) {
   define_composite(library,
                    "_cast_ahead(Tensor x, str? rowwise, str? colwise, int role, "

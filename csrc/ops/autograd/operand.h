@@ -65,5 +65,7 @@ bool transposes_exactly(const Fp8& x);
 // [M, K] @ [N, K].mT + bias, in the shape `size`.
 Tensor multiply(const Fp8& a, const Fp8& b, c10::SymIntArrayRef size, const Tensor& bias,
                 at::ScalarType dtype, bool fast_accum);
+// The same product, added to `sum` in place and in the GEMM.
+void add_product(const Tensor& sum, const Fp8& a, const Fp8& b, bool fast_accum);
 
 }  // namespace torchfp8::ops

@@ -33,16 +33,10 @@ class Decoder {
   Tensor buffer_;
 };
 
-}  // namespace
-
-Tensor multiply_on_cpu(const Product& product) {
+void multiply_in_panels(const Product& product, const Tensor& out, bool accumulates) {
   const int64_t depth = product.a.data.size(1);
-  if (std::max(product.a.data.numel(), product.b.data.numel()) <= kPanelLines * kPanelDepth) {
-    return multiply_dequantized(product);  // Each is no more than a panel.
-  }
   const Decoder a(product.a, product.m);
   const Decoder b(product.b, product.n);
-  const Tensor out = allocate({product.m, product.n}, product.out_dtype, product.a.data);
   // A 16-bit output is summed in fp32, one tile at a time, and rounded once.
   const Tensor scratch =
       product.out_dtype == at::kFloat
@@ -55,10 +49,14 @@ Tensor multiply_on_cpu(const Product& product) {
       const int64_t columns = std::min(kPanelLines, product.n - column);
       const Tensor tile = out.narrow(0, row, rows).narrow(1, column, columns);
       Tensor sums = scratch.defined() ? scratch.narrow(0, 0, rows).narrow(1, 0, columns) : tile;
+      if (accumulates && scratch.defined()) {
+        sums.copy_(tile);
+      }
       for (int64_t first = 0; first < depth; first += kPanelDepth) {
         const int64_t length = std::min(kPanelDepth, depth - first);
         sums.addmm_(a.decode({row, rows, first, length}),
-                    b.decode({column, columns, first, length}).t(), /*beta=*/first == 0 ? 0 : 1);
+                    b.decode({column, columns, first, length}).t(),
+                    /*beta=*/first == 0 && !accumulates ? 0 : 1);
       }
       if (product.bias.defined()) {
         sums.add_(product.bias.narrow(0, column, columns));
@@ -68,7 +66,21 @@ Tensor multiply_on_cpu(const Product& product) {
       }
     }
   }
+}
+
+}  // namespace
+
+Tensor multiply_on_cpu(const Product& product) {
+  if (std::max(product.a.data.numel(), product.b.data.numel()) <= kPanelLines * kPanelDepth) {
+    return multiply_dequantized(product);  // Each is no more than a panel.
+  }
+  Tensor out = allocate({product.m, product.n}, product.out_dtype, product.a.data);
+  multiply_in_panels(product, out, /*accumulates=*/false);
   return out;
+}
+
+void add_on_cpu(const Product& product, const Tensor& sum) {
+  multiply_in_panels(product, sum, /*accumulates=*/true);
 }
 
 }  // namespace torchfp8::ops

@@ -7,5 +7,7 @@ namespace torchfp8::ops {
 
 // Returns a contiguous tensor.
 Tensor multiply_on_cpu(const Product& product);
+// Adds the product to `sum`, which is [m, n] in its dtype.
+void add_on_cpu(const Product& product, const Tensor& sum);
 
 }  // namespace torchfp8::ops

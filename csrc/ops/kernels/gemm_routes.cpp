@@ -73,6 +73,16 @@ OptionalTensor multiply_natively(GemmLibrary library, const Product& product) {
   return fused_bias ? result.contiguous() : finish(result, product);
 }
 
+bool add_natively(GemmLibrary library, const Product& product, const Tensor& sum) {
+  const Fp8 a = matched_to(product.a, product.b);
+  const Fp8 b = matched_to(product.b, product.a);
+  cuda::GemmPlan plan =
+      cuda::plan_gemm(a.view(), b.view(), nullptr, writable<void>(sum),
+                      checked_dtype(product.out_dtype, "sum"), product.fast_accum);
+  plan.shape.accumulates = true;
+  return library(plan);
+}
+
 OptionalTensor multiply_then_rescale(GemmLibrary library, const Product& product) {
   const auto unscaled = [](const Fp8& operand) {
     return Fp8{.data = operand.data, .scale = {}, .scaling = {.format = operand.scaling.format}};
@@ -135,6 +145,26 @@ void warn_of_route(const cuda::Hardware& hardware, const Product& product, Route
                      "'. torchfp8.summary(model) lists each layer's route."));
 }
 
+// Accumulation has a check of its own in each mode. There the sum starts as the bias.
+bool try_accumulating(const GemmDevice& device, const Product& product, const Tensor& sum) {
+  auto& verdict =
+      (*device.verdicts)[cuda::accumulating_mode_of(product.a.scaling, product.b.scaling)];
+  if (verdict == Verdict::kUnchecked && !device.is_capturing()) {
+    verdict = check_mode(product, Route::kNative, [&](const Product& given) {
+      const Tensor start = given.bias.expand({given.m, given.n}).contiguous();
+      return add_natively(device.library, given, start) ? OptionalTensor(start) : std::nullopt;
+    });
+  }
+  if (!cuda::has_failed(verdict) && add_natively(device.library, product, sum)) {
+    return true;
+  }
+  warn_once(c10::str("torchfp8: cuBLASLt ", device.hardware.library, " on sm_",
+                     device.hardware.capability, " ", reason_to_leave(verdict), " ",
+                     to_text(product.a.scaling), " x ", to_text(product.b.scaling),
+                     " with beta = 1, so the product is added in a pass of its own."));
+  return false;
+}
+
 }  // namespace
 
 Tensor multiply_dequantized(const Product& product, bool has_bf16_gemm) {
@@ -183,6 +213,17 @@ Tensor multiply_on(const GemmDevice& device, const Product& product) {
   }
   return multiply_dequantized(product,
                               product.a.data.is_cuda() && device.hardware.capability >= 80);
+}
+
+void add_on(const GemmDevice& device, const Product& product, const Tensor& sum) {
+  const Route route =
+      cuda::trusted_route(device.hardware, *device.verdicts, product.a.scaling, product.b.scaling);
+  const bool fits =
+      product.m % kPadding == 0 && product.n % kPadding == 0 &&
+      reinterpret_cast<uintptr_t>(sum.const_data_ptr()) % cuda::kPointerAlignment == 0;
+  if (route != Route::kNative || !fits || !try_accumulating(device, product, sum)) {
+    sum.add_(multiply_on(device, product));
+  }
 }
 
 }  // namespace torchfp8::ops

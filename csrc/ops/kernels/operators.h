@@ -35,6 +35,10 @@ Tensor scaled_mm(const Tensor& a, const Tensor& a_scale, std::string_view a_scal
                  const Tensor& b, const Tensor& b_scale, std::string_view b_scaling,
                  c10::SymIntArrayRef size, const OptionalTensor& bias, at::ScalarType out_dtype,
                  bool fast_accum);
+// sum += a b^T. `sum` is contiguous, and has the product's unpadded shape.
+void add_scaled_mm(Tensor& sum, const Tensor& a, const Tensor& a_scale, std::string_view a_scaling,
+                   const Tensor& b, const Tensor& b_scale, std::string_view b_scaling,
+                   bool fast_accum);
 
 Tensor advance_history(Tensor& history, Tensor& seen, const Tensor& pending, bool most_recent,
                        double margin);
@@ -48,11 +52,5 @@ std::tuple<Tensor, Tensor, OptionalTensor> norm_forward(
 std::tuple<Tensor, OptionalTensor, OptionalTensor> norm_backward(
     const Tensor& grad, const Tensor& x, const OptionalTensor& weight, const Tensor& statistics,
     bool centered, bool for_weight, bool for_bias);
-std::tuple<Tensor, OptionalTensor> swiglu_forward(const Tensor& gate, const Tensor& up,
-                                                  std::string_view report);
-std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor> swiglu_backward(const Tensor& grad,
-                                                                           const Tensor& gate,
-                                                                           const Tensor& up,
-                                                                           std::string_view report);
 
 }  // namespace torchfp8::ops

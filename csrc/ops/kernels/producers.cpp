@@ -1,4 +1,4 @@
-// The norm and SwiGLU operators, forward and backward. Norms work on the last dimension.
+// The norms' operators, forward and backward. They work on the last dimension.
 #include <ATen/ops/empty.h>
 
 #include "ops/kernels/operators.h"
@@ -33,13 +33,6 @@ struct Report {
   bool by_line;
   Tensor amax;
 };
-
-void check_alike(const Tensor& tensor, const char* name, const Tensor& x, const char* x_name) {
-  check_same_device(tensor, name, x, x_name);
-  TORCH_CHECK(tensor.scalar_type() == x.scalar_type() && tensor.sym_sizes() == x.sym_sizes(), name,
-              " is ", tensor.scalar_type(), tensor.sym_sizes(), " and ", x_name, " is ",
-              x.scalar_type(), x.sym_sizes(), ". Give them one dtype and shape.");
-}
 
 void check_norm_input(const Tensor& x) {
   checked_dtype(x.scalar_type(), "x");
@@ -134,42 +127,6 @@ std::tuple<Tensor, OptionalTensor, OptionalTensor> norm_backward(
     return x.is_meta() ? at::empty_symint({shares.sym_size(1)}, shares.options()) : shares.sum(0);
   };
   return {grad_x, total(weight_shares), total(bias_shares)};
-}
-
-std::tuple<Tensor, OptionalTensor> swiglu_forward(const Tensor& gate, const Tensor& up,
-                                                  std::string_view report_kind) {
-  checked_dtype(gate.scalar_type(), "gate");
-  check_alike(up, "up", gate, "gate");
-  const Tensor y = empty_like_packed(gate);
-  const Report report(report_kind, gate);
-  on_device_unless_empty(gate, [&](const Kernels& kernels) {
-    kernels.swiglu({.gate = MatrixView(packed(gate)).matrix,
-                    .up = readable<void>(packed(up)),
-                    .y = writable<void>(y),
-                    .report = report.pointers()});
-  });
-  return {y, if_defined(report.amax)};
-}
-
-std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor> swiglu_backward(
-    const Tensor& grad, const Tensor& gate, const Tensor& up, std::string_view report_kind) {
-  checked_dtype(gate.scalar_type(), "gate");
-  check_alike(up, "up", gate, "gate");
-  check_alike(grad, "grad", gate, "gate");
-  const Tensor grad_gate = empty_like_packed(gate);
-  const Tensor grad_up = empty_like_packed(gate);
-  const Report of_gate(report_kind, gate);
-  const Report of_up(report_kind, gate);
-  on_device_unless_empty(gate, [&](const Kernels& kernels) {
-    kernels.swiglu_backward({.gate = MatrixView(packed(gate)).matrix,
-                             .up = readable<void>(packed(up)),
-                             .grad_y = readable<void>(packed(grad)),
-                             .grad_gate = writable<void>(grad_gate),
-                             .grad_up = writable<void>(grad_up),
-                             .gate_report = of_gate.pointers(),
-                             .up_report = of_up.pointers()});
-  });
-  return {grad_gate, grad_up, if_defined(of_gate.amax), if_defined(of_up.amax)};
 }
 
 }  // namespace torchfp8::ops

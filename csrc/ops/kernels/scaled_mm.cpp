@@ -26,17 +26,21 @@ void check_operands(const Fp8& a, const Fp8& b, c10::SymIntArrayRef size) {
                   b.data.sym_size(0), " product of a and b. Pass the product's unpadded size.");
 }
 
+// Calls `work` with what the routes need of a CUDA device.
+template <class Work>
+auto on_gemm_device(c10::Device device, const Work& work) {
+  return work({.hardware = hardware_of(device),
+               .library = [&](const cuda::GemmPlan& plan) { return run_cublaslt(device, plan); },
+               .verdicts = &verdicts_of(device),
+               .is_capturing = [&] { return is_capturing(device); }});
+}
+
 Tensor multiply(const Product& product) {
-  const c10::Device device = product.a.data.device();
-  if (device.is_cpu()) {
+  if (product.a.data.is_cpu()) {
     return multiply_on_cpu(product);
   }
-  return multiply_on(
-      {.hardware = hardware_of(device),
-       .library = [&](const cuda::GemmPlan& plan) { return run_cublaslt(device, plan); },
-       .verdicts = &verdicts_of(device),
-       .is_capturing = [&] { return is_capturing(device); }},
-      product);
+  return on_gemm_device(product.a.data.device(),
+                        [&](const GemmDevice& device) { return multiply_on(device, product); });
 }
 
 }  // namespace
@@ -71,6 +75,37 @@ Tensor scaled_mm(const Tensor& a_data, const Tensor& a_scale, std::string_view a
                                   .out_dtype = out_dtype,
                                   .fast_accum = fast_accum});
   return size.size() == 2 ? result : at::_unsafe_view_symint(result, size);
+}
+
+void add_scaled_mm(Tensor& sum, const Tensor& a_data, const Tensor& a_scale,
+                   std::string_view a_scaling, const Tensor& b_data, const Tensor& b_scale,
+                   std::string_view b_scaling, bool fast_accum) {
+  const Fp8 a{.data = a_data, .scale = a_scale, .scaling = parse_scaling(a_scaling)};
+  const Fp8 b{.data = b_data, .scale = b_scale, .scaling = parse_scaling(b_scaling)};
+  check_operands(a, b, sum.sym_sizes());
+  check_gemm_sides({a_data.sym_size(0), b_data.sym_size(0), a_data.sym_size(1)});
+  checked_dtype(sum.scalar_type(), "sum");
+  check_same_device(sum, "sum", a_data, "a");
+  if (a_data.is_meta() || a_data.numel() == 0 || b_data.numel() == 0) {
+    return;
+  }
+  TORCH_CHECK_VALUE(sum.is_contiguous(), "sum has strides ", sum.strides(),
+                    ". Make it contiguous.");
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const at::AutoDispatchBelowADInplaceOrView no_views;
+  const Product product{.a = a.pack(),
+                        .b = b.pack(),
+                        .m = row_count(sum.sym_sizes()).expect_int(),
+                        .n = column_count(sum.sym_sizes()).expect_int(),
+                        .out_dtype = sum.scalar_type(),
+                        .fast_accum = fast_accum};
+  const Tensor matrix = sum.view({product.m, product.n});
+  if (sum.is_cpu()) {
+    add_on_cpu(product, matrix);
+  } else {
+    on_gemm_device(sum.device(),
+                   [&](const GemmDevice& device) { add_on(device, product, matrix); });
+  }
 }
 
 }  // namespace torchfp8::ops

@@ -30,6 +30,13 @@ void check_same_device(const Tensor& tensor, const char* name, const Tensor& oth
               other_name, " is on ", other.device(), ". Move them to one device.");
 }
 
+void check_alike(const Tensor& tensor, const char* name, const Tensor& x, const char* x_name) {
+  check_same_device(tensor, name, x, x_name);
+  TORCH_CHECK(tensor.scalar_type() == x.scalar_type() && tensor.sym_sizes() == x.sym_sizes(), name,
+              " is ", tensor.scalar_type(), tensor.sym_sizes(), " and ", x_name, " is ",
+              x.scalar_type(), x.sym_sizes(), ". Give them one dtype and shape.");
+}
+
 void check_floats(const Tensor& tensor, const char* name, const Tensor& x) {
   TORCH_CHECK_TYPE(tensor.scalar_type() == at::kFloat, name, " is ",
                    c10::getDtypeNames(tensor.scalar_type()).first, ". Use float32.");

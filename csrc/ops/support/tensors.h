@@ -32,6 +32,8 @@ inline Tensor in_dtype(const OptionalTensor& gradient, std::optional<at::ScalarT
 Dtype checked_dtype(at::ScalarType dtype, const char* name);
 void check_same_device(const Tensor& tensor, const char* name, const Tensor& other,
                        const char* other_name);
+// The same device, dtype and shape.
+void check_alike(const Tensor& tensor, const char* name, const Tensor& x, const char* x_name);
 // For amaxes, multipliers and delayed state: fp32, and on the device of `x`.
 void check_floats(const Tensor& tensor, const char* name, const Tensor& x);
 void check_count(const Tensor& tensor, const char* name, const SymInt& count);

@@ -62,6 +62,12 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
 
 inline float rsqrtf(float value) { return 1.0F / std::sqrt(value); }
 
+inline unsigned anew(unsigned value) { return value; }
+
+inline float flushed(float value) { return std::fpclassify(value) == FP_SUBNORMAL ? 0 : value; }
+inline float fast_exp2(float x) { return flushed(std::exp2(x)); }
+inline float fast_reciprocal(float x) { return flushed(1.0F / x); }
+
 // Only one fiber runs at a time.
 inline void atomicMax(uint32_t* address, uint32_t value) { *address = std::max(*address, value); }
 

@@ -7,6 +7,7 @@
 #include "harness/scheduler.h"
 #include "operators/tensors.h"
 #include "ops/autograd/linear.h"
+#include "ops/kernels/activation.h"
 
 namespace torchfp8::test {
 namespace {
@@ -71,15 +72,29 @@ TEST_CASE("a producer's report spares the cast its amax pass") {
   ops::norm_backward(x, x, x[0], statistics, false, true, false);
   // Each team writes a row of fp32 weight gradients, and at this size there is a team for each row.
   check_cost({"norm's backward", 1, 0, 6 + 4});
+}
 
-  harness::traffic = {};
-  const auto [gated, gated_amax] = ops::swiglu_forward(x, x, "tensor");
-  quantize(gated, kScaling, kScaling, gated_amax);
-  check_cost({"SwiGLU, then cast", 2, 0, 6 + 4});
-
-  harness::traffic = {};
-  ops::swiglu_backward(x, x, x, "lines");
-  check_cost({"SwiGLU's backward", 1, 2, 10});
+TEST_CASE("the activation and all of its casts move 7 + 9 bytes, and 4 more each way to measure") {
+  const Tensor x = square_matrix();
+  const auto check = [&](const char* scaling, const ops::OptionalTensor& step, int64_t launches,
+                         int64_t measured, int64_t clears) {
+    const std::string rows = std::string("rows=") + scaling;
+    const std::string columns = std::string("columns=") + scaling;
+    harness::traffic = {};
+    const std::vector<Tensor> out = ops::activation_forward(x, x, "silu", rows, true, step);
+    check_cost({scaling, launches, clears, 7 + measured});
+    harness::traffic = {};
+    const std::string both = rows + " " + columns;
+    ops::activation_backward(x, out[2], out[3], out[4], out[5], "silu", false, both, both, columns,
+                             step, step, step);
+    check_cost({scaling, launches, 3 * clears, 9 + measured});
+  };
+  check("e4m3/1x128/pow2", {}, 1, 0, 0);
+  check("e4m3/1x32/e8m0", {}, 1, 0, 0);
+  check("e4m3/0x0/none", {}, 2, 4, 0);
+  check("e4m3/1x0/pow2", {}, 2, 4, 1);
+  check("e4m3/0x0/none", at::zeros({kStepSize}), 2, 4, 0);  // A history's first step.
+  check("e4m3/0x0/none", at::zeros({kStepSize}).fill_(1), 2, 0, 0);
 }
 
 TEST_CASE("a layer's forward and backward cost each recipe's launches and bytes") {

@@ -318,4 +318,43 @@ TEST_CASE("an emulated product in bf16 adds the bias and drops the padding") {
   }
 }
 
+TEST_CASE("a product is added in the GEMM where that is native and right, and else after it") {
+  constexpr Hardware kHopper{.capability = 90, .library = 130100};
+  enum class Library : uint8_t { kRight, kRefusesBeta, kIgnoresBeta };
+  // Returns whether the last plan that ran accumulated.
+  const auto add = [](const Hardware& hardware, const char* scaling, int64_t m, Library kind) {
+    CAPTURE(hardware.capability, scaling, m, kind);
+    Problem problem(scaling, scaling, m, 32);
+    problem.ask_for(at::kFloat, true);
+    const Tensor sum = problem.product.bias.expand({m, 32}).contiguous();
+    ops::Product product = problem.product;
+    product.bias = Tensor();
+    bool accumulated = false;
+    const auto library = [&](cuda::GemmPlan plan) {
+      if (plan.shape.accumulates && kind == Library::kRefusesBeta) {
+        return false;
+      }
+      accumulated = plan.shape.accumulates;
+      plan.shape.accumulates = accumulated && kind == Library::kRight;
+      return run_on_model(hardware, plan);
+    };
+    cuda::ModeVerdicts verdicts{};
+    ops::add_on({hardware, library, &verdicts, [] { return false; }}, product, sum);
+    problem.check(sum);
+    return accumulated;
+  };
+  const Warnings warnings;
+  for (const char* scaling : {"e4m3/0x0/none", "e4m3/1x0/pow2", "e4m3/1x128/pow2"}) {
+    CHECK(add(kHopper, scaling, 16, Library::kRight));
+  }
+  CHECK_FALSE(add(kHopper, "e4m3/0x0/none", 5, Library::kRight));
+  CHECK(warnings.messages.empty());
+  CHECK_FALSE(add(kHopper, "e4m3/0x0/none", 16, Library::kRefusesBeta));
+  CHECK_FALSE(add(kHopper, "e4m3/0x0/none", 16, Library::kIgnoresBeta));
+  CHECK(warnings.messages.size() == 2);
+  // The rescaled route, and the emulated one.
+  CHECK_FALSE(add({.capability = 89, .library = 130099}, "e4m3/1x0/pow2", 16, Library::kRight));
+  CHECK_FALSE(add({.capability = 89, .library = 130099}, "e4m3/1x32/e8m0", 16, Library::kRight));
+}
+
 }  // namespace torchfp8::test

@@ -96,10 +96,14 @@ bool run_on_model(const cuda::Hardware& hardware, const cuda::GemmPlan& plan) {
   const Floats bias =
       shape.has_bias ? reference::unpack({bias_bytes, bias_bytes + (2 * shape.m)}, shape.d_type)
                      : Floats(shape.m);
-  Floats d(shape.m * shape.n);
+  const auto* c = static_cast<const uint8_t*>(plan.d);
+  const int64_t count = shape.m * shape.n;
+  Floats d = shape.accumulates
+                 ? reference::unpack({c, c + (count * element_bytes(shape.d_type))}, shape.d_type)
+                 : Floats(count);
   for (int64_t column = 0; column < shape.n; ++column) {
     for (int64_t row = 0; row < shape.m; ++row) {
-      double sum = bias[row];
+      double sum = double{bias[row]} + d[row + (column * shape.m)];
       for (int64_t i = 0; i < shape.k; ++i) {
         sum += double{a.at(row, i)} * b.at(column, i);
       }

@@ -1,6 +1,7 @@
 #include "support/producer_reference.h"
 
 #include <cmath>
+#include <numbers>
 
 #include "support/inputs.h"
 
@@ -70,9 +71,22 @@ struct NormalizedRow {
   std::vector<Estimate> values;
 };
 
-Estimate sigmoid(double x) {
-  const double value = 1 / (1 + std::exp(-x));
-  return {value, kArithmetic * value};
+// The share of x that passes, and that share's derivative.
+std::pair<Estimate, Estimate> opening(Activation activation, double x) {
+  if (activation == Activation::kGelu) {
+    const double density = std::exp(-x * x / 2) / std::sqrt(2 * std::numbers::pi);
+    constexpr double kTailError = 3e-7;  // Of the kernels' formula, in fp32.
+    return {{std::erfc(-x / std::numbers::sqrt2) / 2, kTailError}, {density, kArithmetic * 0.4}};
+  }
+  const double root = 2 * std::sqrt(2 / std::numbers::pi);
+  const bool is_silu = activation == Activation::kSilu;
+  const double logit = is_silu ? x : root * (x + (0.044715 * x * x * x));
+  const double open = 1 / (1 + std::exp(-logit));
+  const double rise =
+      open / (1 + std::exp(logit)) * (is_silu ? 1 : root * (1 + (0.134145 * x * x)));
+  // The logit's own rounding passes through the exponential.
+  const double share = kArithmetic + (0x1p-22 * std::min(std::abs(logit), 100.0));
+  return {{open, share * open}, {rise, share * rise}};
 }
 
 }  // namespace
@@ -119,21 +133,21 @@ NormGradients Norm::backward(const Values& grad) const {
   return result;
 }
 
-Approximation Swiglu::forward() const {
+Approximation Activated::forward() const {
   Approximation y;
   for (size_t i = 0; i < gate.elements.size(); ++i) {
-    const Estimate silu = Estimate{gate.elements[i]} * sigmoid(gate.elements[i]);
-    append(y, rounded(silu, dtype) * Estimate{up.elements[i]}, dtype);
+    const Estimate value = Estimate{gate.elements[i]} * opening(activation, gate.elements[i]).first;
+    append(y, rounded(value, dtype) * Estimate{up.elements[i]}, dtype);
   }
   return y;
 }
 
-std::pair<Approximation, Approximation> Swiglu::backward(const Values& grad) const {
+std::pair<Approximation, Approximation> Activated::backward(const Values& grad) const {
   std::pair<Approximation, Approximation> result;
   for (size_t i = 0; i < gate.elements.size(); ++i) {
     const Estimate g{gate.elements[i]};
-    const Estimate open = sigmoid(g.value);
-    const Estimate slope = open + (g * open * (Estimate{1} - open));
+    const auto [open, rise] = opening(activation, g.value);
+    const Estimate slope = open + (g * rise);
     append(result.first, Estimate{grad.elements[i]} * Estimate{up.elements[i]} * slope, dtype);
     append(result.second, Estimate{grad.elements[i]} * g * open, dtype);
   }

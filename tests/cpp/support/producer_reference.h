@@ -1,9 +1,10 @@
-// Norms and SwiGLU from their definitions, in doubles. Each result comes with the most that fp32
-// arithmetic, and then rounding to the output's dtype, may move it.
+// Norms and activations from their definitions, in doubles. Each result comes with the most that
+// fp32 arithmetic, and then rounding to the output's dtype, may move it.
 #pragma once
 
 #include <utility>
 
+#include "core/activation_job.h"
 #include "support/reference.h"
 
 namespace torchfp8::test::reference {
@@ -32,9 +33,10 @@ struct Norm {
   NormGradients backward(const Values& grad) const;
 };
 
-struct Swiglu {
+struct Activated {
+  Activation activation;
   Values gate;
-  Values up;
+  Values up;  // Ones if absent.
   Dtype dtype;
 
   Approximation forward() const;

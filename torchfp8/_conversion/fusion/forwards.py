@@ -1,7 +1,7 @@
 """The fused classes, and the swap to them.
 
 A fused module runs its own code where that is no longer what was recognised, where the operators
-would not repeat it exactly, where FP8 is off, and when compiled.
+would not repeat it exactly, and where FP8 is off. So does a norm when compiled.
 """
 
 import warnings
@@ -13,16 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from torchfp8._conversion import classes, experts, sharing
-from torchfp8._conversion.fusion import patterns
-from torchfp8._conversion.fusion.patterns import GatedMlp, Match, TorchNorm, WrittenOutNorm
+from torchfp8._conversion.fusion import activations, patterns
+from torchfp8._conversion.fusion.mlps import Mlp, is_idle
+from torchfp8._conversion.fusion.patterns import Match, TorchNorm, WrittenOutNorm
 from torchfp8._native import _C
 from torchfp8._nn.experts import FUSED_ACTIVATION, GatedExperts
 from torchfp8._nn.linear import Converted
-from torchfp8._nn.mlp import gated_mlp
+from torchfp8._nn.mlp import Formula, mlp
 from torchfp8._nn.norm import are_plain, fits_norm_kernel, fused_norm, memory_order
 from torchfp8._recipe import Recipe
 from torchfp8._state.autocast import current_setting
-from torchfp8._torch_compat import autocast_widens
+from torchfp8._torch_compat import autocast_widens, is_exporting
 
 # What `nn.RMSNorm(eps=None)` adds, whatever the input's dtype.
 _DEFAULT_EPSILON = torch.finfo(torch.float32).eps
@@ -31,10 +32,14 @@ _RELEASED_ATTRIBUTE = "_float8_consumer"
 
 class Fused(sharing.HoldsFormula):
     _float8_match: Match | None = None
+    #: False for an MLP that the first release pickled, which keeps the gradients that it had.
+    _float8_saves_fp8 = True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({key: x for key, x in state.items() if key != _RELEASED_ATTRIBUTE})
         self._float8_match = patterns.recognise(self)
+        if _RELEASED_ATTRIBUTE in state:
+            self._float8_saves_fp8 = False
 
     def _float8_holds_formula(self) -> bool:
         return self._float8_match is not None and self._float8_match.holds_for(self)
@@ -49,7 +54,7 @@ def fuse(model: nn.Module) -> None:
             continue
         if (match := patterns.recognise(module)) is None:
             continue
-        if isinstance(match.pattern, GatedMlp):
+        if isinstance(match.pattern, Mlp):
             if not _feeds_fp8(module, match.pattern):
                 continue
         elif len(shape := _norm_shape(module, match.pattern)) != 1 or not fits_norm_kernel(*shape):
@@ -58,6 +63,7 @@ def fuse(model: nn.Module) -> None:
         found = True
         classes.swap(module, _fused_class)
         vars(module)["_float8_match"] = match
+        vars(module).pop("_float8_saves_fp8", None)
     if unsuited:
         warnings.warn(
             f"fuse=True left {len(unsuited)} norms as they are, such as {unsuited[0]}. It fuses "
@@ -67,7 +73,7 @@ def fuse(model: nn.Module) -> None:
         )
     elif not found and _has_fp8(model):
         warnings.warn(
-            f"fuse=True found no LayerNorm, RMSNorm or SwiGLU MLP in this {type(model).__name__} "
+            f"fuse=True found no LayerNorm, RMSNorm or MLP in this {type(model).__name__} "
             "whose arithmetic it knows, so nothing was fused.",
             stacklevel=3,
         )
@@ -81,14 +87,12 @@ def why_not_fused(module: nn.Module) -> str | None:
         return None if module._float8_fuses() else "its experts' gate is not a plain SwiGLU"
     match = module._float8_match if isinstance(module, Fused) else patterns.recognise(module)
     if match is None:
-        return "its arithmetic is not known to be that of a LayerNorm, an RMSNorm or a SwiGLU MLP"
+        return "its arithmetic is not known to be that of a norm, or of a SiLU or GELU MLP"
     if not match.holds_for(module):
-        return "its code or settings have changed since conversion"
-    if isinstance(match.pattern, GatedMlp):
-        if not _applies_silu(module, match.pattern):
-            return "its activation is not a plain SiLU without hooks"
+        return "its code, settings or activation have changed since conversion"
+    if isinstance(match.pattern, Mlp):
         if not _feeds_fp8(module, match.pattern):
-            return f"{match.pattern.down} is not in FP8"
+            return f"{match.pattern.down or match.pattern.first[0]} is not in FP8"
     elif len(shape := _norm_shape(module, match.pattern)) != 1 or not fits_norm_kernel(*shape):
         return (
             f"it is not over one dimension that is a multiple of {_C.NORM_WIDTH_MULTIPLE} and at "
@@ -102,24 +106,22 @@ def unfuse(model: nn.Module) -> None:
         vars(module).pop(FUSED_ACTIVATION, None)
         if isinstance(module, Fused):
             classes.swap(module, classes.unswapped)
-            vars(module).pop("_float8_match", None)
+            for name in ("_float8_match", "_float8_saves_fp8"):
+                vars(module).pop(name, None)
 
 
 def _has_swiglu(module: GatedExperts) -> bool:
     is_gated = experts.has_default_gate(module, classes.original_class(module))
-    return is_gated and patterns.is_silu(module.act_fn)
+    activation = activations.held_by(module, "act_fn") if is_gated else None
+    return activation is not None and activation.name == "silu"
 
 
 def _has_fp8(module: object) -> bool:
     return isinstance(module, nn.Module) and any(isinstance(x, Converted) for x in module.modules())
 
 
-def _applies_silu(module: nn.Module, mlp: GatedMlp) -> bool:
-    return mlp.activation is None or patterns.is_silu(getattr(module, mlp.activation, None))
-
-
-def _feeds_fp8(module: nn.Module, mlp: GatedMlp) -> bool:
-    return _applies_silu(module, mlp) and _has_fp8(getattr(module, mlp.down, None))
+def _feeds_fp8(module: nn.Module, pattern: Mlp) -> bool:
+    return _has_fp8(getattr(module, pattern.down or pattern.first[0], None))
 
 
 def _norm_shape(module: Any, norm: TorchNorm | WrittenOutNorm) -> tuple[int, ...]:
@@ -132,20 +134,48 @@ def _run(module: Fused, own_code: Callable[[], Any], inputs: tuple[Any, ...]) ->
     match, setting = module._float8_match, current_setting()
     if match is None or (setting is not None and not setting.enabled):
         return own_code()
-    x, pattern, recipe = next(iter(inputs), None), match.pattern, setting and setting.recipe
+    x, pattern = next(iter(inputs), None), match.pattern
+    recipe = None if setting is None else setting.recipe
     applies = len(inputs) == 1 and isinstance(x, Tensor)
     applies = applies and match.holds_for(module) and match.accepts(module, inputs[0])
-    if isinstance(pattern, GatedMlp):
-        if not (applies and _applies_silu(module, pattern)):
+    if isinstance(pattern, Mlp):
+        if not (applies and _are_idle(module, pattern)):
             return sharing.in_scope(module, own_code)
-        layers = [getattr(module, name) for name in pattern[:3]]
-        options = {"up_runs_first": pattern.up_runs_first, "recipe": recipe}
-        return sharing.in_scope(module, lambda: gated_mlp(module, x, *layers, **options))  # type: ignore[arg-type]
+        return sharing.in_scope(module, lambda: _mlp(module, pattern, inputs[0], recipe))
     output = None
     if applies and are_plain(x) and x.shape[-1:] == _norm_shape(module, pattern):
         run = _torch_norm if isinstance(pattern, TorchNorm) else _written_out_norm
         output = run(module, pattern, x, recipe) if fits_norm_kernel(x.shape[-1]) else None  # type: ignore[arg-type]
     return own_code() if output is None else output
+
+
+def _run_compiled(module: Fused, own_code: Callable[[], Any], inputs: tuple[Any, ...]) -> Any:
+    """The compiler fuses a norm itself. An exported program keeps to the layers' one operator."""
+    match = module._float8_match
+    if match is None or not isinstance(match.pattern, Mlp) or is_exporting():
+        return own_code()
+    setting = current_setting()
+    if match.conditions or (setting is not None and not setting.enabled):
+        return own_code()
+    applies = len(inputs) == 1 and isinstance(inputs[0], Tensor)
+    if not (applies and match.holds_for(module) and _are_idle(module, match.pattern)):
+        return own_code()
+    return _mlp(module, match.pattern, inputs[0], None)
+
+
+def _are_idle(module: nn.Module, pattern: Mlp) -> bool:
+    return all(is_idle(getattr(module, name)) for name in pattern.idle)
+
+
+def _mlp(module: Fused, pattern: Mlp, x: Tensor, recipe: Recipe | None) -> Tensor:
+    first = [getattr(module, name) for name in pattern.first]
+    down = None if pattern.down is None else getattr(module, pattern.down)
+    options = (pattern.packed, pattern.up_runs_first, module._float8_saves_fp8)
+    formula = Formula(first, down, pattern.activation, *options)
+    output = mlp(module, x, formula, recipe)
+    for name in pattern.after:
+        output = getattr(module, name)(output)
+    return output
 
 
 def _torch_norm(module: Any, norm: TorchNorm, x: Tensor, recipe: Recipe | None) -> Tensor | None:
@@ -180,7 +210,7 @@ def _written_out_norm(
     y = fused_norm(
         module,
         x.permute(order) if is_permuted else x,
-        weight,
+        1 + weight.float() if norm.adds_one else weight,
         None,
         epsilon=epsilon,
         centered=False,
@@ -195,7 +225,7 @@ def _fused_class(cls: Any) -> type:
     if issubclass(cls, Fused):
         return cls
     made = classes.subclass(cls, f"Fused{cls.__name__}", (Fused, cls), blank_fused)
-    classes.wrap_forward(made, _run)
+    classes.wrap_forward(made, _run, _run_compiled)
     return made
 
 

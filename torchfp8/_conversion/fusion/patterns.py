@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from torchfp8._conversion import classes, known_code
-from torchfp8._conversion.fusion import trace
+from torchfp8._conversion.fusion import mlps, trace
+from torchfp8._conversion.fusion.mlps import Mlp
 from torchfp8._conversion.fusion.trace import Assumption, Trace, operation_of
 from torchfp8._nn.linear import DTYPES
-from torchfp8._torch_compat import hooks_around
 
 
 class TorchNorm(NamedTuple):
@@ -26,24 +26,17 @@ class WrittenOutNorm(NamedTuple):
     weight: str
     epsilon: str | float
     rounds_before_weight: bool
+    #: It applies `1 + weight`, summed in fp32.
+    adds_one: bool = False
 
 
-class GatedMlp(NamedTuple):
-    """`down(silu(gate(x)) * up(x))`. Strings are attribute names."""
-
-    gate: str
-    up: str
-    down: str
-    activation: str | None
-    up_runs_first: bool = False
-
-
-Pattern = TorchNorm | WrittenOutNorm | GatedMlp
+Pattern = TorchNorm | WrittenOutNorm | Mlp
 
 _LLAMA_LIKE = (
     *("Llama", "Mistral", "Ministral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "Qwen3VLText"),
     *("SmolLM3", "Granite", "DeepseekV3", "Glm4Moe", "Olmoe"),
 )
+_GEMMAS = ("Gemma", "Gemma2", "Gemma3")
 # The classes of transformers, by name. A test holds each against its trace.
 TABLE: dict[str, Pattern] = {
     **{
@@ -55,11 +48,22 @@ TABLE: dict[str, Pattern] = {
         for family in ("Olmo2", "Olmo3", "GptOss")
     },
     **{
-        f"{family}MLP": GatedMlp("gate_proj", "up_proj", "down_proj", "act_fn")
-        for family in (*_LLAMA_LIKE, "Olmo", "Olmo2", "Olmo3", "Cohere", "Cohere2")
+        f"{family}RMSNorm": WrittenOutNorm("weight", "eps", False, adds_one=True)
+        for family in _GEMMAS
     },
+    **{
+        f"{family}MLP": Mlp(("gate_proj", "up_proj"), "down_proj", "act_fn")
+        for family in (*_LLAMA_LIKE, *_GEMMAS, "Olmo", "Olmo2", "Olmo3", "Cohere", "Cohere2")
+    },
+    **{
+        f"{family}MLP": Mlp(("gate_up_proj",), "down_proj", "activation_fn", packed=True)
+        for family in ("Phi3", "Glm4")
+    },
+    "GPT2MLP": Mlp(("c_fc",), "c_proj", "act", after=("dropout",)),
+    "BertIntermediate": Mlp(("dense",), None, "intermediate_act_fn"),
 }
 _TORCH_NORMS = {"LayerNorm": TorchNorm(centered=True), "RMSNorm": TorchNorm(centered=False)}
+_NOT_IN_A_NORM = {"__call__", *trace.LAYERS}
 
 
 @dataclass(frozen=True)
@@ -89,74 +93,47 @@ def recognise(module: nn.Module) -> Match | None:
     home = known_code.home_of(forward)
     owner = getattr(forward, "__qualname__", "").removesuffix(".forward")
     table = _TORCH_NORMS if home == nn.LayerNorm.__module__ else {}
-    if pattern := (TABLE if home in known_code.MODELLING_FILES else table).get(owner):
-        return Match(pattern, [trace.same_forward(forward)])
-    return recognise_by_trace(module)
+    pattern = (TABLE if home in known_code.MODELLING_FILES else table).get(owner)
+    if pattern is None:
+        return recognise_by_trace(module)
+    found = mlps.from_table(pattern, module) if isinstance(pattern, Mlp) else (pattern, [])
+    return found and Match(found[0], [trace.same_forward(module), *found[1]])
 
 
 def recognise_by_trace(module: nn.Module) -> Match | None:
     for path in trace.traces_of(module):
         tested = (each for node, _ in path.conditions for each in trace.ancestors(node))
-        calls_in_test = any(operation_of(each) == "__call__" for each in tested)
-        if not calls_in_test and (pattern := _gated_mlp(path) or _written_out_norm(path, module)):
-            return Match(pattern, path.assumptions, path.conditions)
+        if any(operation_of(each) == "__call__" for each in tested):
+            continue
+        if found := mlps.from_trace(path, module) or _layer_norm(path, module):
+            return Match(found[0], [*path.assumptions, *found[1]], path.conditions)
+        if norm := _written_out_norm(path, module):
+            return Match(norm, path.assumptions, path.conditions)
     return None
 
 
-def is_silu(activation: object) -> bool:
-    """Whether calling `activation` applies SiLU and does nothing else."""
-    if not isinstance(activation, nn.Module):
-        return activation is F.silu
-    if "forward" in vars(activation) or any(hooks_around(activation)):
-        return False
-    forward = type(activation).forward
-    if (known_code.home_of(forward), forward.__qualname__) in _SILU_FORWARDS:
-        return not getattr(activation, "inplace", False)
-    path = next(trace.traces_of(activation), None)
-    if path is None or path.conditions or len(path.graph.nodes) != 2:
-        return False
-    return _silu_input(path.output) is not None
-
-
-_SILU_FORWARDS = {
-    ("torch.nn.modules.activation", "SiLU.forward"),
-    ("transformers.activations", "SiLUActivation.forward"),
-}
-
-
-def _silu_input(node: Any) -> fx.Node | None:
-    is_silu_call = isinstance(node, fx.Node) and node.target is F.silu
-    return node.args[0] if is_silu_call and not node.kwargs.get("inplace") else None
-
-
-def _called(node: Any) -> tuple[str | None, Any]:
-    """The child that `node` calls with one argument, and that argument."""
-    is_call = isinstance(node, fx.Node) and node.target == "__call__" and not node.kwargs
-    if is_call and len(node.args) == 2 and node.args[0].op == "get_attr":
-        return node.args[0].target, node.args[1]
-    return None, None
-
-
-def _gated_mlp(path: Trace) -> GatedMlp | None:
-    down, product = _called(path.output)
-    if down is None or not isinstance(product, fx.Node) or operation_of(product) != "mul":
+def _layer_norm(path: Trace, module: nn.Module) -> tuple[TorchNorm, list[Assumption]] | None:
+    """A subclass of `nn.LayerNorm` whose own forward makes the same call, as timm's does."""
+    call, names = path.output, ("normalized_shape", "weight", "bias", "eps")
+    effects = [node for node in path.graph.nodes if operation_of(node) in _NOT_IN_A_NORM]
+    if not isinstance(module, nn.LayerNorm) or call.target is not F.layer_norm or effects != [call]:
         return None
-    x = next(iter(path.graph.nodes))
-    # Any other call of a child, or of an in-place SiLU, could have a side effect.
-    effects = [node for node in path.graph.nodes if operation_of(node) in ("__call__", "silu")]
-    for activated, lifted in (product.args, product.args[::-1]) if len(product.args) == 2 else ():
-        activation, gated = _called(activated)
-        gated = gated or _silu_input(activated)
-        (gate, gate_input), (up, up_input) = _called(gated), _called(lifted)
-        if gate and up and gate_input is x and up_input is x and len(effects) == 4:
-            return GatedMlp(
-                gate, up, down, activation, effects.index(lifted) < effects.index(gated)
-            )
-    return None
+    given = dict(zip(("input", *names), call.args, strict=False)) | call.kwargs
+    assumptions = []
+    for name in names:
+        argument, own = given[name], getattr(module, name)
+        if isinstance(argument, fx.Node):
+            if (argument.op, argument.target) != ("get_attr", name):
+                return None
+        elif isinstance(own, Tensor) or argument != own:
+            return None
+        else:
+            assumptions.append(trace.same_attribute(name, own))
+    return (TorchNorm(centered=True), assumptions) if given["input"].op == "placeholder" else None
 
 
 def _written_out_norm(path: Trace, module: nn.Module) -> WrittenOutNorm | None:
-    if any(operation_of(node) in ("__call__", "silu") for node in path.graph.nodes):
+    if any(operation_of(node) in _NOT_IN_A_NORM for node in path.graph.nodes):
         return None
     formula = trace.ancestors(path.output)
     names = {node.target for node in formula if node.op == "get_attr"}
@@ -169,10 +146,10 @@ def _written_out_norm(path: Trace, module: nn.Module) -> WrittenOutNorm | None:
     width = weight.shape[0]
     added = (arg for node in formula if operation_of(node) == "add" for arg in node.args)
     candidates = [
-        WrittenOutNorm(name, epsilon, rounds_first)
+        WrittenOutNorm(name, epsilon, rounds_first, adds_one)
         for epsilon in added
         if isinstance(epsilon, float)
-        for rounds_first in (True, False)
+        for rounds_first, adds_one in ((True, False), (False, False), (False, True))
     ]
     # A new thread is outside the caller's modes: autocast, fake tensors, a default device.
     with ThreadPoolExecutor(1) as pool:
@@ -188,7 +165,8 @@ def _passes_probe(norm: WrittenOutNorm, path: Trace, width: int) -> bool:
         x = ((torch.randn(*leading, width, generator=generator) + 0.3) * sizes).to(dtype)
         weight = torch.randn(width, generator=generator).to(dtype)
         normalized = F.rms_norm(x.float(), (width,), eps=epsilon)
-        expected = weight * (normalized.to(dtype) if norm.rounds_before_weight else normalized)
+        factor = 1 + weight.float() if norm.adds_one else weight
+        expected = factor * (normalized.to(dtype) if norm.rounds_before_weight else normalized)
         try:
             actual = trace.evaluate(path.output, x, lambda _, weight=weight: weight)  # type: ignore[misc]
         except (RuntimeError, TypeError, IndexError, AttributeError):

@@ -20,19 +20,22 @@ from torch import Tensor, fx, nn
 from torchfp8._conversion import classes
 
 # Whether something that the recording read, of a module or of the code's globals, is as it was.
+# Dynamo traces these, and so guards a compiled MLP on all that they read.
 Assumption = Callable[[nn.Module], bool]
 
 # The operations that a trace may hold, as functions or as methods.
 ARITHMETIC = {
     *("add", "mul", "truediv", "div", "pow", "square", "sqrt", "rsqrt", "reciprocal"),
-    *("mean", "sum", "to", "type", "type_as", "float", "silu"),
+    *("mean", "sum", "to", "type", "type_as", "float"),
 }
+# A written-out norm has none of these.
+LAYERS = {"silu", "gelu", "chunk", "layer_norm"}
 METADATA = {"getattr", "getitem", "size", "dim", "numel", "len"}
 TESTS = {
     *("eq", "ne", "lt", "le", "gt", "ge", "mod", "invert", "isinstance", "all", "any"),
     *("isnan", "isinf", "isfinite", "is_contiguous", "is_floating_point"),
 }
-_OPERATIONS = ARITHMETIC | METADATA | TESTS
+_OPERATIONS = ARITHMETIC | LAYERS | METADATA | TESTS
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cuda")
 _NAMESPACES = (torch, nn, F, math)
 _ADMITTED = [
@@ -78,6 +81,15 @@ def operation_of(node: fx.Node) -> str:
     return node.target if isinstance(node.target, str) else node.target.__name__
 
 
+def called(node: object) -> tuple[str | None, Any]:
+    """The child that `node` calls with one argument, and that argument."""
+    if isinstance(node, fx.Node) and node.target == "__call__" and not node.kwargs:
+        child, *arguments = node.args
+        if len(arguments) == 1 and isinstance(child, fx.Node) and child.op == "get_attr":
+            return str(child.target), arguments[0]
+    return None, None
+
+
 def ancestors(node: fx.Node) -> set[fx.Node]:
     """`node`, and all that it is computed from."""
     found = {node}
@@ -107,10 +119,10 @@ def same_attribute(name: str, value: object) -> Assumption:
     return lambda module: getattr(module, name, _Refused) is value
 
 
-def same_method(name: str, function: object) -> Assumption:
-    return lambda module: (
-        name not in vars(module) and getattr(classes.original_class(module), name) is function
-    )
+def same_method(module: nn.Module, name: str) -> Assumption:
+    cls = classes.original_class(module)
+    function = getattr(cls, name)
+    return lambda each: name not in each.__dict__ and getattr(cls, name) is function
 
 
 class _Proxy(fx.Proxy):
@@ -201,7 +213,8 @@ class _Globals(dict[str, object]):
         if name not in self._real and name in ("len", "isinstance"):
             builtin = len if name == "len" else isinstance
             return lambda *args: self._tracer.create_proxy("call_function", builtin, args, {})
-        return self._tracer.read(lambda: self._real.get(name, _Refused))
+        real = self._real
+        return self._tracer.read(lambda: real.get(name, _Refused))
 
 
 class _Namespace:
@@ -225,7 +238,7 @@ def _read_attribute(tracer: _Tracer, stand_in: _StandIn, name: str) -> object:
     member = inspect.getattr_static(classes.original_class(module), name, None)
     if isinstance(member, types.FunctionType) and (name == "forward" or name not in vars(module)):
         # A forward on the instance wraps the class's, or else is never fused.
-        same = same_forward(member) if name == "forward" else same_method(name, member)
+        same = same_forward(module) if name == "forward" else same_method(module, name)
         assumptions.append(same)
         return types.MethodType(tracer.confined(member), stand_in)
     if not isinstance(member, _CONSTANTS):
@@ -234,7 +247,8 @@ def _read_attribute(tracer: _Tracer, stand_in: _StandIn, name: str) -> object:
     if isinstance(value, Tensor) or callable(value):
         assumptions.append(lambda module: getattr(module, name, None) is not None)
         return tracer.create_proxy("get_attr", name, (), {})  # Looked up anew in each call.
-    if not isinstance(value, _CONSTANTS):
+    is_shape = type(value) is tuple and all(type(side) is int for side in value)
+    if not (is_shape or isinstance(value, _CONSTANTS)):
         raise _Refused
     assumptions.append(same_attribute(name, value))
     return value
@@ -266,5 +280,7 @@ def _compares_identity(function: types.FunctionType) -> bool:
     )
 
 
-def same_forward(function: object) -> Assumption:
-    return lambda module: classes.original_class(module).forward is function
+def same_forward(module: nn.Module) -> Assumption:
+    cls = classes.original_class(module)
+    function = cls.forward
+    return lambda _: cls.forward is function

@@ -1,0 +1,68 @@
+"""The peak memory of a whole training step. A fused rival has the fused loss too."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+import torchfp8
+from benchmarks.floors import Ceilings
+from benchmarks.measure import Measurement, Step, guarded, peak_bytes
+from benchmarks.rivals import OURS, Rival, compiled, converted
+from benchmarks.settings import Settings
+from examples.llama import Llama, next_token_loss
+
+PEAK = "Training step, peak memory with weights, gradients and AdamW's state"
+PEAK_BEYOND_STATE = "Training step, peak memory beyond weights and AdamW's state"
+LAYERS = 2
+VOCABULARY_PER_WIDTH = 2  # Llama-3-8B has about one width of vocabulary for each layer.
+
+
+def whole_step(settings: Settings, model: Llama, rival: Rival) -> tuple[Step, int]:
+    """Forward, loss, backward and AdamW; and the bytes that stay between steps."""
+    if rival.compiled:
+        settings.check_time_to_compile()
+    model = copy.deepcopy(model)
+    model.layers = converted(model.layers, rival, emulate=True)  # All but the output head.
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    shape = (settings.sizes.sequences, settings.sizes.length)
+    tokens = torch.randint(model.config.vocab_size, shape, device=settings.device)
+    loss = partial(loss_of, fuses=rival.fuse)
+    loss = compiled(loss, settings.backend) if rival.compiled else loss
+
+    def step(_call: int) -> None:
+        loss(model, tokens).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(0)
+    state = (x for of_parameter in optimizer.state.values() for x in of_parameter.values())
+    return step, sum(x.nbytes for x in (*model.parameters(), *state))
+
+
+def loss_of(model: Llama, tokens: torch.Tensor, fuses: bool) -> torch.Tensor:
+    if fuses:
+        return torchfp8.linear_cross_entropy(model.features(tokens), model.output.weight, tokens)
+    return next_token_loss(model(tokens), tokens)
+
+
+def step_memory(settings: Settings, _: Ceilings | None) -> Iterator[Measurement]:
+    block = settings.sizes.block
+    config = replace(block, n_layers=LAYERS, vocab_size=VOCABULARY_PER_WIDTH * block.dim)
+    with settings.device:
+        model = Llama(config).bfloat16()
+    case = f"{LAYERS} layers of width {block.dim}, {settings.sizes.tokens} tokens, bf16"
+    rivals = [Rival(), Rival(compiled=True)]
+    for recipe in settings.recipes:
+        rivals += [Rival(OURS, recipe), Rival(OURS, recipe, True), Rival(OURS, recipe, True, True)]
+    for rival in rivals:
+        whole, beyond = (Measurement(x, case, rival.name, "B") for x in (PEAK, PEAK_BEYOND_STATE))
+        with guarded(whole):
+            step, resident = whole_step(settings, model, rival)
+            beyond.value = peak_bytes(step, settings.device)
+            whole.value = resident + beyond.value
+            del step
+        beyond.error = whole.error
+        yield from (whole, beyond)
