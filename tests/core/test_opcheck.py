@@ -38,7 +38,9 @@ def samples(device):
     for recipe in ("tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8"):
         yield "linear", recipe, (*layer(), recipe)
     yield "_linear", "delayed", (*layer(), Recipe.delayed().text, step, pending, False)
-    yield "_cast_activation", "", (x, TENSOR, ROW, None, True, True, False)
+    yield "_cast_ahead", "", (x, TENSOR, ROW, 0, None, None)
+    labels = torch.arange(18, device=device).view(2, 9)
+    yield "_linear_cross_entropy", "", (*layer()[:2], labels)
     yield "_amax_candidates", "", (x, step, 1)
     yield "_line_amax", "", (x,)
     yield "_transpose", "tensor", fp8(21, TENSOR)
@@ -91,12 +93,14 @@ def test_opcheck(device, case):
 def test_every_operator_has_a_sample():
     registered = torch._C._dispatch_get_all_op_names()
     names = {name.split("::")[1] for name in registered if name.startswith("torchfp8::")}
-    # tests/fusion checks the first four. The rest need ranks, and tests/distributed compiles them.
+    # tests/fusion and test_loss.py check the first five. The rest need ranks, and
+    # tests/distributed compiles them.
     elsewhere = (
         "_norm",
         "_activation",
         "_mlp",
         "_add_scaled_mm",
+        "_loss_in_chunks",
         "_gathered_",
         "_share_after_backward",
     )

@@ -135,7 +135,8 @@ def test_loading_keeps_the_addresses(device):
     model = mlp(device, SHORT)
 
     def addresses():
-        return [tensor.data_ptr() for tensor in vars(model[0]._float8.amax_state).values()]
+        state = model[0]._float8.amax_state
+        return [x.data_ptr() for x in (state.history, state.seen, state.pending, state.anchor)]
 
     before = addresses()
     load_scaling_state_dict(model, scaling_state_dict(model))

@@ -160,7 +160,7 @@ def test_the_model_keeps_its_name_and_signature_and_can_be_copied_and_restored(t
         output = twin(**inputs)
         assert output.logits is None
         assert output.loss == model(**inputs).loss
-        assert torchfp8.convert_to_float8(twin)(**inputs).logits is not None
+        assert torchfp8.convert_from_float8(twin)(**inputs).logits is not None
     torchfp8.convert_from_float8(model)
     assert type(model) is original
     assert type(model.lm_head) is head

@@ -116,6 +116,10 @@ def without_logits(output: Mapping[str, object] | tuple[object, ...]) -> object:
     return type(output)(**{name: each for name, each in output.items() if name != "logits"})
 
 
+# These gather the weight, or share amaxes, and leave the result alone.
+_SHARDING_HOOKS = ("torch.distributed.fsdp.", "torchfp8.distributed._fsdp.")
+
+
 def head_obstacle(head: nn.Module) -> str | None:
     """Why calling `head` may do more than `F.linear` with its weight and bias."""
     if type(head).forward not in (nn.Linear.forward, Float8Linear.forward):
@@ -123,7 +127,7 @@ def head_obstacle(head: nn.Module) -> str | None:
     if "forward" in head.__dict__:
         return "its head's forward is replaced on the instance"
     for hook in hooks_around(head):
-        if not (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp."):
+        if not (getattr(hook, "__module__", None) or "").startswith(_SHARDING_HOOKS):
             return "its head has a hook or is tensor-parallel"
     for parameter in head.parameters():
         if not type(parameter).__module__.startswith(("torch.", "torchfp8.")):

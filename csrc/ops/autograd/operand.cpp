@@ -102,53 +102,54 @@ Operand Operand::from_report(const Tensor& x, const Tensor& reported, const Cast
   return operand;
 }
 
-Operand with_amaxes(const Tensor& x, Operand known, const CastSpec& wanted,
+Operand with_amaxes(const Tensor& x, Operand known, const CastSpec& spec,
                     const CastOptions& options) {
-  const CastSpec spec = missing_from(known, wanted);
-  if (!spec.any() || known.rowwise_amax.defined() || known.colwise_amax.defined()) {
+  const CastSpec missing = missing_from(known, spec);
+  if (!missing.any() || known.rowwise_amax.defined() || known.colwise_amax.defined()) {
     return known;
   }
   // A weight is cast again in backward, and one pass over it now serves both casts.
-  const bool serves_backward = options.role == Role::kWeight && spec.rowwise && spec.colwise &&
-                               spec.rowwise->tile == spec.colwise->tile;
-  if (options.delayed_amaxes.defined() || (serves_backward && spec.has_tile(kWhole))) {
+  const bool serves_backward = options.role == Role::kWeight && missing.rowwise &&
+                               missing.colwise && missing.rowwise->tile == missing.colwise->tile;
+  if (options.delayed_amaxes.defined() || (serves_backward && missing.has_tile(kWhole))) {
     const Tensor amax = dispatch<amax_candidates>(
         "torchfp8::_amax_candidates", x, if_defined(options.delayed_amaxes), int64_t(options.role));
-    supply(known, spec, kWhole, amax, amax);
-  } else if (serves_backward && spec.has_tile(kLine)) {
-    supply_lines(known, spec, x, dispatch<line_amax>("torchfp8::_line_amax", x));
-  } else if (options.compiling && options.role != Role::kWeight && spec.has_tile(kWhole) &&
+    supply(known, missing, kWhole, amax, amax);
+  } else if (serves_backward && missing.has_tile(kLine)) {
+    supply_lines(known, missing, x, dispatch<line_amax>("torchfp8::_line_amax", x));
+  } else if (options.compiling && options.role != Role::kWeight && missing.has_tile(kWhole) &&
              x.sym_size(-1).maybe_as_int() != 0) {
     // Inductor fuses these ATen operators into whatever produces x, which it cannot do with ours.
     // Kept in x's dtype, the maxima are rounded just as x is.
     const Tensor amax = x.abs().amax(-1);
-    supply(known, spec, kWhole, amax, amax);
+    supply(known, missing, kWhole, amax, amax);
   }
   return known;
 }
 
-Operand with_casts(const Tensor& x, Operand known, const CastSpec& wanted,
+Operand with_casts(const Tensor& x, Operand known, const CastSpec& spec,
                    const CastOptions& options) {
-  const CastSpec spec = missing_from(known, wanted);
-  if (wanted.rowwise && !spec.rowwise && !known.rowwise.data.defined()) {
+  const CastSpec missing = missing_from(known, spec);
+  if (spec.rowwise && !missing.rowwise && !known.rowwise.data.defined()) {
     known.rowwise = transposed(known.colwise);
   }
-  if (wanted.colwise && !spec.colwise && !known.colwise.data.defined()) {
+  if (spec.colwise && !missing.colwise && !known.colwise.data.defined()) {
     known.colwise = transposed(known.rowwise);
   }
-  if (!spec.any()) {
+  if (!missing.any()) {
     return known;
   }
   const auto [rows, rows_scale, columns, columns_scale, block_amax, column_sums] =
-      dispatch<quantize>("torchfp8::quantize", x, text_of(spec.rowwise), text_of(spec.colwise),
-                         spec.rowwise ? if_defined(known.rowwise_amax) : std::nullopt,
-                         spec.colwise ? if_defined(known.colwise_amax) : std::nullopt,
+      dispatch<quantize>("torchfp8::quantize", x, text_of(missing.rowwise),
+                         text_of(missing.colwise),
+                         missing.rowwise ? if_defined(known.rowwise_amax) : std::nullopt,
+                         missing.colwise ? if_defined(known.colwise_amax) : std::nullopt,
                          options.delayed_amaxes.defined(), options.column_sums);
-  if (spec.rowwise) {
-    known.rowwise = {or_undefined(rows), or_undefined(rows_scale), *spec.rowwise};
+  if (missing.rowwise) {
+    known.rowwise = {or_undefined(rows), or_undefined(rows_scale), *missing.rowwise};
   }
-  if (spec.colwise) {
-    known.colwise = {or_undefined(columns), or_undefined(columns_scale), *spec.colwise};
+  if (missing.colwise) {
+    known.colwise = {or_undefined(columns), or_undefined(columns_scale), *missing.colwise};
   }
   known.block_amax = or_undefined(block_amax);
   known.column_sums = or_undefined(column_sums);

@@ -61,13 +61,13 @@ std::vector<Tensor> activation_forward(const Tensor& gate, const OptionalTensor&
                                        bool saves, const OptionalTensor& step);
 
 // Returns the forms of both gradients, then those of the hidden activation, computed again. Inputs
-// with scales are as forward saved them. With `packed`, the gradients are the halves of one
-// tensor, in the forms of `grad_gate`. The steps are of the layers that take each result.
+// with scales are as forward saved them. With `is_packed`, the gradients are the halves of one
+// tensor, in the forms of `gate_forms`. The steps are of the layers that take each result.
 std::vector<Tensor> activation_backward(const Tensor& grad, const Tensor& gate,
                                         const OptionalTensor& gate_scale, const OptionalTensor& up,
                                         const OptionalTensor& up_scale, std::string_view activation,
-                                        bool packed, std::string_view grad_gate,
-                                        std::string_view grad_up, std::string_view hidden,
+                                        bool is_packed, std::string_view gate_forms,
+                                        std::string_view up_forms, std::string_view hidden_forms,
                                         const OptionalTensor& gate_step,
                                         const OptionalTensor& up_step,
                                         const OptionalTensor& hidden_step);
