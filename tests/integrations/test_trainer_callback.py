@@ -90,7 +90,7 @@ def test_a_checkpoint_without_histories_warns_and_drifts(device, tmp_path):
 
 
 def test_it_converts_before_training_and_reports(device, tmp_path, capsys):
-    callback = fp8("rowwise", skip=["k_proj"], fuse=True, monitor_every=2)
+    callback = fp8("rowwise", skip=["k_proj"], monitor_every=2)
     watched = trainer(tmp_path, device, callback, save_strategy="no")
     assert sum(record.recipe == "rowwise" for record in torchfp8.summary(watched.model)) == 6
     watched.train()
@@ -100,7 +100,7 @@ def test_it_converts_before_training_and_reports(device, tmp_path, capsys):
     assert [each["step"] for each in logged] == [2, 4]
     assert len(callback.report) == 6 * 3
 
-    callback = fp8("rowwise", skip=["k_proj"], fuse=True, log_summary=False)
+    callback = fp8("rowwise", skip=["k_proj"], log_summary=False)
     quiet = trainer(tmp_path, device, callback, save_strategy="no")
     quiet.train()
     assert "FP8" not in capsys.readouterr().out
