@@ -77,7 +77,7 @@ def test_every_any_machine_target_is_measured():
     assert all(ratio > 0 for ratio in ratios)
 
 
-@pytest.mark.parametrize(("family", "bound"), [("llama", 0.44), ("gemma3_text", 0.36)])
+@pytest.mark.parametrize(("family", "bound"), [("llama", 0.42), ("gemma3_text", 0.36)])
 def test_a_fused_model_saves_what_the_docs_say(family, bound):
     pytest.importorskip("transformers")
     fused, plain = (portable.model_saved_bytes(family, x, 512) for x in (portable.FUSED, Rival()))

@@ -94,8 +94,11 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
         call->ignore_index, call->softcap, call->recipe, call->dtype, call->wanted, call->chunk);
 
     const Tensor count = call->is_mean ? call->labels.ne(call->ignore_index).sum() : Tensor();
+    // It waits in half the memory. fp16 has too little range before the loss's scale is known.
+    const bool narrows = grad_hidden && hidden.scalar_type() == at::kBFloat16;
     context->save_for_backward(
-        {or_undefined(grad_hidden), or_undefined(grad_weight), or_undefined(grad_bias), count});
+        {narrows ? grad_hidden->to(at::kBFloat16) : or_undefined(grad_hidden),
+         or_undefined(grad_weight), or_undefined(grad_bias), count});
     context->saved_data["dtypes"] =
         c10::ivalue::Tuple::create({hidden.scalar_type(), weight.scalar_type(),
                                     dtype_if_given(bias).value_or(at::kFloat), call->dtype});
@@ -115,9 +118,9 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
     variable_list result(4);
     for (size_t i = 0; i < 3; ++i) {
       if (saved[i].defined() && context->needs_input_grad(i)) {
-        // One pass scales and rounds.
+        // One pass scales and rounds. With a dimension, the factor keeps the product in fp32.
         result[i] = saved[i].new_empty_symint(saved[i].sym_sizes(), dtypes[i].toScalarType());
-        at::mul_out(result[i], saved[i], factor);
+        at::mul_out(result[i], saved[i], factor.reshape({1}));
       }
     }
     return result;
