@@ -111,8 +111,11 @@ def test_autocast_on_one_model_puts_no_state_on_another(device):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("tool", [torch.fx.symbolic_trace, torch.jit.script])
+@pytest.mark.parametrize("tool", ["symbolic_trace", "script"])
 def test_fx_and_torchscript_name_the_way_out(tool):
+    tool = getattr(torch.fx, tool, None) or getattr(torch.jit, tool, None)
+    if tool is None:
+        pytest.skip("this torch has no TorchScript compiler")
     model = nn.Sequential(nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32)))
     torchfp8.convert_to_float8(model, fuse=True)
     with pytest.raises(TypeError, match="convert_from_float8"):

@@ -422,6 +422,9 @@ def test_blocks_of_one_class_keep_one_class():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript compiler"
+)
 def test_torchscripts_tracer_and_its_modules():
     model, x = Qkv(), torch.randn(SHAPE)
     model.scripted = torch.jit.script(nn.SiLU())

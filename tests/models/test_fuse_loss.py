@@ -278,7 +278,12 @@ def test_the_known_forwards_do_only_what_can_be_deferred():
     assert forwards.keys() == KNOWN_MODELS
     for name, forward in forwards.items():
         decorators = {ast.unparse(x).partition("(")[0] for x in forward.decorator_list}
-        assert decorators <= {"can_return_tuple", "auto_docstring", "merge_with_config_defaults"}
+        assert decorators <= {
+            "can_return_tuple",
+            "auto_docstring",
+            "merge_with_config_defaults",
+            "deprecate_kwarg",
+        }
         code = "\n".join(map(ast.unparse, forward.body[bool(ast.get_docstring(forward)) :]))
         assert "self.loss_function(" in code
         assert not re.search(r"\bself\b(?!\.)|super\(", code), name

@@ -38,8 +38,8 @@ _FORWARDS = MODELLING_FILES | {
     "torchfp8._nn.attention",
     "torchfp8._nn.linear",
 }
-# Packages whose decorators and hooks only move tensors between ranks, or note them.
-_WRAPPERS = ("transformers.utils.", "torch.utils._contextlib")
+# Packages whose decorators and hooks only move tensors between ranks, note them, or pick a kernel.
+_WRAPPERS = ("transformers.utils.", "torch.utils._contextlib", "kernels._internals.layer.")
 _HOOKS = (
     "torch.distributed.tensor.",
     "torch.distributed.fsdp.",

@@ -107,7 +107,7 @@ def reached_from_forward(cls: type) -> dict[Callable[..., Any], Usage | None]:
         for inherited in usage.super_methods:
             follow(inherited, cls.__mro__[cls.__mro__.index(owner) + 1 :])
         for name in usage.helpers:
-            helper = inspect.unwrap(method).__globals__.get(name)
+            helper = _function_of(inspect.unwrap(method).__globals__.get(name))
             if inspect.isfunction(helper):
                 visit(helper, owner)
             else:  # Such as `getattr`, which may reach anything.
@@ -145,3 +145,10 @@ def _usage(method: Callable[..., Any]) -> Usage | None:
     for statement in definition.body:
         usage.visit(statement)
     return usage
+
+
+def _function_of(helper: object) -> object:
+    """transformers wraps a function in a module if an equivalent kernel may replace it."""
+    if type(helper).__qualname__ != "_create_func_module.<locals>.Func":
+        return helper
+    return inspect.getclosurevars(type(helper).forward).nonlocals.get("func")  # type: ignore[attr-defined]

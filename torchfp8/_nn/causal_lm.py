@@ -126,7 +126,7 @@ def head_obstacle(head: nn.Module) -> str | None:
         return f"its head is a {type(head).__module__}.{type(head).__name__}"
     if "forward" in head.__dict__:
         return "its head's forward is replaced on the instance"
-    for hook in hooks_around(head):
+    for hook in list(hooks_around(head)):  # Dynamo cannot leave this generator early.
         if not (getattr(hook, "__module__", None) or "").startswith(_SHARDING_HOOKS):
             return "its head has a hook or is tensor-parallel"
     for parameter in head.parameters():

@@ -4,6 +4,7 @@ Each pushes saved-tensor hooks, one pair for its forward and another for each re
 close over one object, which lives as long as the checkpoint can recompute and so stands for it.
 """
 
+import inspect
 from dataclasses import dataclass, field
 from types import FunctionType
 
@@ -36,7 +37,8 @@ def _look_down_the_stack(found: Checkpoints) -> None:
         return
     pack = hooks[0]
     if isinstance(pack, FunctionType) and pack.__module__ == "torch.utils.checkpoint":
-        cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+        hook = inspect.unwrap(pack)  # Newer releases of torch wrap it in `torch._dynamo.disable`.
+        cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
         if "target_frame_ref" in cells:
             found.recomputed, found.recomputation = cells["target_frame_ref"].cell_contents(), pack
             return
