@@ -25,7 +25,7 @@ def _describe(device: torch.device) -> None:
     build = f"CUDA for {info.cuda_architectures}, cuBLASLt {info.cublaslt_version}"
     if BUILD.cpu_only_reason:
         build = f"CPU-only build, because {BUILD.cpu_only_reason}"
-    hardware = "FP8 is emulated, and slower than high precision"
+    hardware = f"FP8 values are multiplied in {_C.cpu_gemm_dtype()}"
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         hardware = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"

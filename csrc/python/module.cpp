@@ -37,6 +37,7 @@ PYBIND11_MODULE(_C, module) {
       .def_readonly("cublaslt_version", &BuildInfo::cublaslt_version)
       .def_readonly("cpu_kernels", &BuildInfo::cpu_kernels);
   module.def("build_info", &torchfp8::ops::build_info);
+  module.def("cpu_gemm_dtype", &torchfp8::ops::cpu_gemm_dtype);
   module.def("route", &torchfp8::ops::route);
   module.def("grouped_route", &torchfp8::ops::grouped_route);
   module.def("casts_for", &casts_for);

@@ -9,9 +9,17 @@ from core_inputs import DTYPES, FORMATS, ROUNDINGS, SCALINGS, SIDES, TILES, text
 from core_support import assert_identical, gemm_tolerance, relative_error
 
 from torchfp8 import Recipe, Scaling, quantize, scaled_mm
+from torchfp8._native import _C
 
 ops = torch.ops.torchfp8
 pytestmark = pytest.mark.filterwarnings("ignore:torchfp8. cuBLASLt")
+
+
+@pytest.fixture(autouse=True, params=["best", "fp32"])
+def _each_cpu_gemm(request, monkeypatch, device):
+    if request.param == "fp32":
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+        assert _C.cpu_gemm_dtype() == "fp32"
 
 
 def operand(x, scaling):

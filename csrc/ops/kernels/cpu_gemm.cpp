@@ -1,13 +1,72 @@
 #include "ops/kernels/cpu_gemm.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <ATen/native/CPUBlas.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 
+#include "cpu/bf16_gemm.h"
 #include "cpu/panels.h"
 
 namespace torchfp8::ops {
 namespace {
+
+// oneDNN compiles a kernel for each shape and keeps it. The strips' fixed pitches and rounded sides
+// bound their number, whatever the matrices are.
+void multiply_strip(const cpu::StripProduct& strip) {
+  at::native::cpublas::brgemm(strip.rows, strip.columns, strip.depth, cpu::kDecodedPitch,
+                              cpu::kStripWidth, cpu::kStripWidth, strip.adds,
+                              reinterpret_cast<const at::BFloat16*>(strip.a),
+                              reinterpret_cast<const at::BFloat16*>(strip.b), strip.sums);
+}
+
+// Gives the thread's AMX tiles back.
+auto release_afterwards() {
+  return c10::make_scope_exit([] { at::native::cpublas::brgemm_release(); });
+}
+
+// A build of torch may lack oneDNN's kernels, and ONEDNN_MAX_CPU_ISA may forbid them.
+bool torch_multiplies_strips() {
+  const std::vector<uint16_t> zeros(size_t{kPadding} * cpu::kDecodedPitch);
+  std::array<float, size_t{kPadding} * cpu::kStripWidth> sums{};
+  try {
+    const auto release = release_afterwards();
+    multiply_strip(
+        {kPadding, kPadding, 2 * kPadding, false, zeros.data(), zeros.data(), sums.data()});
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+void multiply_in_bf16(const Product& product, const Tensor& out, bool accumulates) {
+  const Tensor bias = product.bias.defined() ? product.bias.contiguous() : Tensor();
+  const cpu::Bf16Gemm gemm({.a = product.a.view(),
+                            .b = product.b.view(),
+                            .m = product.m,
+                            .n = product.n,
+                            .bias = readable<void>(bias),
+                            .out = writable<void>(out),
+                            .dtype = checked_dtype(product.out_dtype, "out_dtype"),
+                            .accumulates = accumulates,
+                            .multiply = multiply_strip},
+                           at::in_parallel_region() ? 1 : at::get_num_threads());
+  const c10::DataPtr workspaces =
+      c10::GetCPUAllocator()->allocate(gemm.threads() * gemm.workspace_bytes());
+  std::atomic<int64_t> next_tile = 0;
+  at::parallel_for(0, gemm.threads(), 1, [&](int64_t thread, int64_t /*end*/) {
+    const auto release = release_afterwards();
+    auto* workspace = static_cast<std::byte*>(workspaces.get()) + (thread * gemm.workspace_bytes());
+    for (int64_t tile = next_tile++; tile < gemm.tiles(); tile = next_tile++) {
+      gemm.compute_tile(tile, workspace);
+    }
+  });
+}
 
 // A panel is half a megabyte, so the pair stays in the L2 cache between decoding and multiplying.
 // Each decoded element then serves a thousand multiplications, which hides its cost.
@@ -70,17 +129,28 @@ void multiply_in_panels(const Product& product, const Tensor& out, bool accumula
 
 }  // namespace
 
+bool cpu_multiplies_in_bf16() {
+  if (!cpu::has_bf16_instructions() || !at::globalContext().userEnabledMkldnn()) {
+    return false;
+  }
+  static const bool works = torch_multiplies_strips();
+  return works;
+}
+
 Tensor multiply_on_cpu(const Product& product) {
-  if (std::max(product.a.data.numel(), product.b.data.numel()) <= kPanelLines * kPanelDepth) {
+  const bool in_bf16 = cpu_multiplies_in_bf16();
+  if (!in_bf16 &&
+      std::max(product.a.data.numel(), product.b.data.numel()) <= kPanelLines * kPanelDepth) {
     return multiply_dequantized(product);  // Each is no more than a panel.
   }
   Tensor out = allocate({product.m, product.n}, product.out_dtype, product.a.data);
-  multiply_in_panels(product, out, /*accumulates=*/false);
+  (in_bf16 ? multiply_in_bf16 : multiply_in_panels)(product, out, /*accumulates=*/false);
   return out;
 }
 
 void add_on_cpu(const Product& product, const Tensor& sum) {
-  multiply_in_panels(product, sum, /*accumulates=*/true);
+  (cpu_multiplies_in_bf16() ? multiply_in_bf16 : multiply_in_panels)(product, sum,
+                                                                     /*accumulates=*/true);
 }
 
 }  // namespace torchfp8::ops

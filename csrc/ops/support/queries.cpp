@@ -2,6 +2,7 @@
 
 #include "cpu/lanes.h"
 #include "cuda/grouped_route.h"
+#include "ops/kernels/cpu_gemm.h"
 #include "ops/support/device.h"
 
 #ifdef TORCHFP8_WITH_CUDA
@@ -18,6 +19,8 @@ BuildInfo build_info() {
 #endif
   return info;
 }
+
+std::string_view cpu_gemm_dtype() { return cpu_multiplies_in_bf16() ? "bf16" : "fp32"; }
 
 std::string_view route(const std::string& device_name, std::string_view a, std::string_view b) {
   const c10::Device device(device_name);

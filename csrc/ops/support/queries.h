@@ -15,6 +15,9 @@ struct BuildInfo {
 
 BuildInfo build_info();
 
+// "bf16" or "fp32": what the CPU decodes a GEMM's operands to.
+std::string_view cpu_gemm_dtype();
+
 // How `device` ("cpu", "cuda:0") multiplies operands with these scalings. A mode that has not yet
 // been used counts as right.
 std::string_view route(const std::string& device, std::string_view a, std::string_view b);

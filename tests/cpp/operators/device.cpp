@@ -2,7 +2,26 @@
 // harness.
 #include "ops/support/device.h"
 
+#include <ATen/Context.h>
+
+#include <catch2/reporters/catch_reporter_event_listener.hpp>
+#include <catch2/reporters/catch_reporter_registrars.hpp>
+
 #include "support/backend.h"
+
+namespace {
+
+// The CPU's bf16 GEMM bypasses the kernels, which would make their counts depend on the processor.
+struct MultiplyInFp32 : Catch::EventListenerBase {
+  using EventListenerBase::EventListenerBase;
+  void testRunStarting(const Catch::TestRunInfo& /*info*/) override {
+    at::globalContext().setUserEnabledMkldnn(false);
+  }
+};
+
+}  // namespace
+
+CATCH_REGISTER_LISTENER(MultiplyInFp32)
 
 namespace torchfp8::ops {
 
