@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import torchfp8
 from torchfp8 import Recipe, linear_cross_entropy
+from torchfp8._native import _C
 
 ops = torch.ops.torchfp8
 PRESETS = ["tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8", "delayed"]
@@ -201,6 +202,19 @@ def test_compiled_gradients_keep_their_dtype(device):
     compiled = torch.compile(fused, backend="aot_eager", fullgraph=True)
     options = {"recipe": "blockwise", "softcap": 3.0}
     torch.testing.assert_close(*(results(f, leaves, labels, **options) for f in (compiled, fused)))
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise", "mxfp8"])
+def test_later_chunks_add_the_weights_gradient_in_their_gemm(device, recipe):
+    leaves, labels = problem(device, features=48, dtype=torch.bfloat16)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        in_small_chunks(*leaves, labels, recipe)
+    shapes = ([[101, 48]], [[112, 48]])  # The weight's, and that with padded rows.
+    names = [event.name for event in profile.events() if event.input_shapes[:1] in shapes]
+    assert names.count("torchfp8::_add_scaled_mm") == 2
+    gemm = Recipe.preset(recipe).grad_weight
+    is_one_gemm = _C.route(device, gemm.a.text, gemm.b.text) in ("CPU", "cuBLASLt")
+    assert ("aten::add_" not in names) == is_one_gemm
 
 
 def test_the_chunk_loop_passes_opcheck(device):

@@ -221,12 +221,15 @@ class ChunkLoop {
                       {.role = Role::kGradOutput, .column_sums = head_.wants_grad_bias});
   }
 
-  // The first product becomes the sum. Later ones are rounded once, as a bf16 layer's would be.
+  // The first product becomes the sum, and later GEMMs add to it, which takes padded rows.
   void add_to_grad_weight(const Fp8& gradient, const Fp8& hidden, bool fast_accum) {
-    const bool rounds = grad_weight_.defined() && head_.dtype == at::kBFloat16;
-    const Tensor product = multiply(gradient, hidden, {classes_, features_}, {},
-                                    rounds ? at::kBFloat16 : at::kFloat, fast_accum);
-    grad_weight_ = grad_weight_.defined() ? grad_weight_.add_(product) : product;
+    if (padded_grad_weight_.defined()) {
+      ops::add_product(padded_grad_weight_, gradient, hidden, fast_accum);
+      return;
+    }
+    padded_grad_weight_ =
+        multiply(gradient, hidden, {padded(classes_), features_}, {}, at::kFloat, fast_accum);
+    grad_weight_ = padded_grad_weight_.narrow(0, 0, classes_);
   }
 
   // What the GEMMs left out: each label's entry, and the weight's mean row.
@@ -257,6 +260,7 @@ class ChunkLoop {
   Tensor weight_for_grad_;
   Tensor grad_hidden_;
   Tensor grad_weight_;
+  Tensor padded_grad_weight_;  // The same memory, where an FP8 GEMM writes it.
   Tensor grad_bias_;
   Tensor label_gradients_;  // These three exist if the logits' gradient is cast to FP8.
   Tensor sums_;
