@@ -1,7 +1,6 @@
 """Trains LoRA on weights stored in FP8 beside bf16 LoRA, then merges, exports and reloads it."""
 
 import argparse
-import math
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import peft
 import torch
 from corpus import CorpusError, read_text
-from finetune import RELOAD, perplexity, split_sequences, train
+from finetune import MODEL, RELOAD, held_out_loss, split_sequences, train
 from options import TEXT_HELP, positive
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -22,7 +21,7 @@ RECIPES = {"row": "rowwise", "mx": "mxfp8", "block": "blockwise"}
 def argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M", help="a Hub name, or a folder")
+    add("model", nargs="?", default=MODEL, help="a Hub name, or a folder")
     add("--scheme", choices=list(RECIPES), default="row", help="default: %(default)s")
     add("--text", type=Path, metavar="PATH", help=TEXT_HELP)
     add("--output", type=Path, default=Path("out/lora-fp8"), help="default: %(default)s")
@@ -61,7 +60,7 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(str(error))
 
     def loss(model: nn.Module) -> float:
-        return math.log(perplexity(model, held_out, options.batch))
+        return held_out_loss(model, held_out, options.batch)
 
     merged_losses = []
     for name in ("bf16", f"FP8 {options.scheme}"):

@@ -176,7 +176,7 @@ def describe(setup: Setup, corpus: Corpus, device: torch.device) -> str:
     hardware = (
         f"On {torch.cuda.get_device_name(device)}, beside bf16 autocast."
         if device.type == "cuda"
-        else "On CPU, FP8 is emulated: it shows the numerics and the memory, and gains no speed."
+        else "On a CPU, beside fp32. This model is too narrow to gain speed: see finetune.py."
     )
     return (
         f"{hardware}\nModel: {setup.model.n_layers} layers of width {setup.model.dim}. "

@@ -42,9 +42,11 @@ def test_the_reloaded_model_has_learned_the_text(finetune, arguments, device, ca
     options = ["--steps", "40", "--learning-rate", "1e-2", "--device", device]
     finetune([*arguments, *options, "--recipe", "unconverted", "rowwise"])
     output = capfd.readouterr().out
-    runs = re.findall(r"(\w+) +(\d+)% .* perplexity ([\d.]+) before, ([\d.]+) after", output)
+    row = r"(\w+) +(\d+)% +(\d+) +([\d.]+) +([\d.]+) before, ([\d.]+) after"
+    runs = re.findall(row, output)
     assert [run[:2] for run in runs] == [("unconverted", "0"), ("rowwise", "92")]  # No head.
-    assert all(float(before) > 20 and float(after) < 2 for *_, before, after in runs)
+    assert all(float(before) > 3 and float(after) < 0.69 for *_, before, after in runs)
+    assert float(runs[1][3]) == pytest.approx(int(runs[1][2]) / int(runs[0][2]), rel=0.05, abs=0.01)
     assert "Reloaded without torchfp8: 'w3 w4 w5 w6 w7" in output
 
 
