@@ -19,6 +19,7 @@ struct GroupedQuantizeJob {
   int64_t stack_stride = 0;         // In elements.
   Orientation rows;
   Orientation columns;
+  int64_t least_depth = 0;  // Of tokens' colwise data.
 
   TORCHFP8_INLINE bool is_stack() const { return table.words == nullptr; }
   int64_t bands() const {
@@ -119,8 +120,9 @@ TORCHFP8_INLINE CastTarget target_of(const GroupedQuantizeJob& job, const Group&
           .block_amax = nullptr,
           .column_sums = nullptr,
           .rows_written = is_stack ? padded(group.rows) : group.rows,
-          .columns_pitch =
-              is_stack ? padded(job.x.rows) : grouped_depth<int64_t>(job.x.rows, job.table.groups)};
+          .columns_pitch = is_stack ? padded(job.x.rows)
+                                    : larger(grouped_depth<int64_t>(job.x.rows, job.table.groups),
+                                             job.least_depth)};
 }
 
 }  // namespace torchfp8

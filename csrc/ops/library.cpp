@@ -25,6 +25,7 @@ void register_kernels(torch::Library& library) {
   library.impl("_grouped_line_amax", TORCH_FN(grouped_line_amax));
   library.impl("_grouped_quantize", TORCH_FN(grouped_quantize));
   library.impl("_grouped_scaled_mm", TORCH_FN(grouped_scaled_mm));
+  library.impl("_grouped_scaled_mm.one_gemm", TORCH_FN(grouped_scaled_mm));
   library.impl("_grouped_mm", TORCH_FN(grouped_mm));
   library.impl("_advance_history", TORCH_FN(advance_history));
   library.impl("_record_amax", TORCH_FN(record_amax));
@@ -58,11 +59,7 @@ TORCH_LIBRARY(torchfp8, library) {
            "_group_table(Tensor offsets, SymInt rows) -> Tensor",
            "_grouped_line_amax(Tensor x, Tensor? table, SymInt groups) -> Tensor",
            "_grouped_quantize(Tensor x, Tensor? table, SymInt groups, str? rows, str? columns, "
-           "Tensor? lines=None) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
-           "_grouped_scaled_mm(Tensor a, Tensor a_scale, str a_scaling, Tensor b, Tensor b_scale, "
-           "str b_scaling, Tensor table, SymInt[] size, ScalarType out_dtype, bool fast_accum) "
-           "-> Tensor",
-           "_grouped_mm(Tensor a, Tensor b, Tensor table, SymInt groups) -> Tensor",
+           "Tensor? lines=None, int least_depth=0) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
            "_advance_history(Tensor(a!) history, Tensor(b!) seen, Tensor pending, "
            "bool most_recent, float margin) -> Tensor",
            "_record_amax(Tensor(a!) pending, Tensor step, Tensor? input, Tensor? weight, "
@@ -79,6 +76,17 @@ TORCH_LIBRARY(torchfp8, library) {
        }) {
     library.def(schema, tags);
   }
+  // A GEMM for each expert reads the table on the host, so Inductor must keep it out of CUDA
+  // graphs. `one_gemm` is the same kernel, for a graph that was traced where the grouped GEMM
+  // serves.
+  const std::vector reads_on_host{at::Tag::pt2_compliant_tag, at::Tag::cudagraph_unsafe};
+  const std::string signature =
+      "(Tensor a, Tensor a_scale, str a_scaling, Tensor b, Tensor b_scale, str b_scaling, "
+      "Tensor table, SymInt[] size, ScalarType out_dtype, bool fast_accum) -> Tensor";
+  library.def(("_grouped_scaled_mm" + signature).c_str(), reads_on_host);
+  library.def(("_grouped_scaled_mm.one_gemm" + signature).c_str(), tags);
+  library.def("_grouped_mm(Tensor a, Tensor b, Tensor table, SymInt groups) -> Tensor",
+              reads_on_host);
 }
 
 TORCH_LIBRARY_IMPL(torchfp8, CPU, library) { register_kernels(library); }
@@ -94,7 +102,7 @@ TORCH_LIBRARY_IMPL(torchfp8, Autograd, library) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
   for (const char* name : {"_group_table", "_grouped_line_amax", "_grouped_quantize",
-                           "_grouped_scaled_mm", "_grouped_mm"}) {
+                           "_grouped_scaled_mm", "_grouped_scaled_mm.one_gemm", "_grouped_mm"}) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
   // A bias would expect one, so backward raises.

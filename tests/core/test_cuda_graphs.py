@@ -66,3 +66,20 @@ def test_replays_equal_eager_steps_also_after_a_load(device, recipe):
         assert_identical(torchfp8.scaling_state_dict(model), torchfp8.scaling_state_dict(expected))
         torchfp8.load_scaling_state_dict(model, state)
         torchfp8.load_scaling_state_dict(expected, state)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.filterwarnings("ignore:torchfp8. (cuBLASLt|sm_)")
+def test_experts_run_under_reduce_overhead_on_any_route(device, recipe):
+    if recipe not in ("rowwise", "rowwise_with_gw_hp", "blockwise"):
+        pytest.skip("compiling is slow, and these take every route")
+    weight = torch.randn(3, WIDTH, WIDTH, device=device, requires_grad=True)
+    compiled = torch.compile(torchfp8.grouped_linear, mode="reduce-overhead", fullgraph=True)
+    for step in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        x, offsets = batch(device, step), torch.tensor([step, 9, 24], device=device).int()
+        actual, expected = (
+            (y := layer(x, weight, offsets, recipe), *torch.autograd.grad(y.sum(), (x, weight)))
+            for layer in (compiled, torchfp8.grouped_linear)
+        )
+        assert_identical(actual, expected)

@@ -5,10 +5,13 @@ import itertools
 import pytest
 import torch
 from core_support import OperatorLog, assert_identical, gemm_tolerance, relative_error
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torchfp8
 from torchfp8 import Recipe
+from torchfp8._native import _C
+from torchfp8._nn.grouped import project_groups
 
 RECIPES = ["rowwise", "tensorwise", "rowwise_with_gw_hp", "blockwise", "mxfp8"]
 pytestmark = pytest.mark.filterwarnings("ignore:torchfp8. (cuBLASLt|sm_)")
@@ -204,3 +207,41 @@ def test_one_graph_serves_any_routing_and_any_number_of_rows(device):
         torch._dynamo.mark_dynamic(arguments[0], 0)
         with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
             assert_identical(step(*arguments, layer=layer), step(*arguments))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_graph_marks_the_products_that_read_the_table_on_the_host(device, recipe):
+    x, weight, offsets, grad = problem(device, (3, 0, 5), k=32, n=32)
+    graph = make_fx(lambda *each: step(*each, recipe), tracing_mode="fake")(
+        x, weight, offsets, grad
+    )
+    products = [node for node in graph.graph.nodes if "_mm" in str(node.target)]
+    gemms = [
+        getattr(Recipe.preset(recipe), name) for name in ("output", "grad_input", "grad_weight")
+    ]
+    routes = [gemm and _C.grouped_route(device, gemm.a.text, gemm.b.text, 3, 32) for gemm in gemms]
+    unsafe = [torch.Tag.cudagraph_unsafe in node.target.tags for node in products]
+    assert unsafe == [route != "grouped GEMM" for route in routes]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("k", "n"), [(2048, 768), (768, 2048)])
+def test_widths_at_which_torchs_grouped_gemm_would_spill(device, k, n, transposed):
+    x, weight, offsets, grad = problem(device, (200, 0, 330), k=k, n=n)
+    weight = weight.detach().mT.contiguous().mT.requires_grad_() if transposed else weight
+    check_against_dense(x, weight, offsets, grad, "rowwise")
+
+
+def test_in_high_precision_an_idle_experts_gradient_is_cleared(device, monkeypatch):
+    """Blackwell's kernel leaves it as the allocator gave it."""
+    grouped_mm = torch.nn.functional.grouped_mm
+
+    def on_blackwell(x, weight, offs):
+        weight.register_hook(lambda grad: grad.index_fill(0, offs.new_ones(1).long(), torch.nan))
+        return grouped_mm(x, weight, offs=offs)
+
+    arguments = problem(device, (8, 0, 16), dtype=torch.bfloat16)
+    expected = step(*arguments, Recipe(None, None, None))
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", on_blackwell)
+    actual = step(*arguments, layer=lambda *each: project_groups(None, *each[:3], None))
+    torch.testing.assert_close(actual, expected)

@@ -103,6 +103,7 @@ def test_every_operator_has_a_sample():
         "_loss_in_chunks",
         "_gathered_",
         "_share_after_backward",
+        "_grouped_scaled_mm.one_gemm",  # The default overload's kernel.
     )
     names = {name for name in names if not name.startswith(elsewhere)}
     assert names == {name for name, _ in CASES}

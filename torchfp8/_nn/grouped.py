@@ -1,5 +1,7 @@
 """One FP8 projection for all experts: what their modules call in place of a grouped GEMM."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,11 +17,8 @@ from torchfp8._torch_compat import GROUPED_MMS, checkpoint_like
 _TENSORWISE, _ROWWISE = PRESETS["tensorwise"], PRESETS["rowwise"]
 
 # A selective checkpoint that keeps torch's grouped GEMM keeps ours.
-checkpoint_like(
-    ops._grouped_scaled_mm.default,
-    GROUPED_MMS[-1],
-    lambda a, a_scale, a_scaling, b, *rest: (a, b),
-)
+for _product in (ops._grouped_scaled_mm.default, ops._grouped_scaled_mm.one_gemm):
+    checkpoint_like(_product, GROUPED_MMS[-1], lambda a, a_scale, a_scaling, b, *rest: (a, b))
 
 
 def grouped_linear(
@@ -104,8 +103,25 @@ def _in_high_precision(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor
         return ops.grouped_linear.default(input, weight, offsets, HIGH_PRECISION.text)
     # torch's needs no wait for the device, but leaves spare rows unwritten in both directions.
     is_spare = (torch.arange(len(input), device=input.device) >= offsets[-1]).unsqueeze(1)
+    if weight.requires_grad:
+        weight = _ClearIdleGradients.apply(weight, offsets)
     output = torch.nn.functional.grouped_mm(input.masked_fill(is_spare, 0), weight.mT, offs=offsets)
     return output.masked_fill(is_spare, 0)
+
+
+class _ClearIdleGradients(torch.autograd.Function):
+    """On Blackwell, torch leaves an empty group's weight gradient unwritten (pytorch#172439)."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, offsets: Tensor) -> Tensor:
+        ctx.save_for_backward(offsets)
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (offsets,) = ctx.saved_tensors
+        is_idle = offsets.diff(prepend=offsets.new_zeros(1)) == 0
+        return torch.where(is_idle.view(-1, 1, 1), 0, grad), None
 
 
 def _observed(

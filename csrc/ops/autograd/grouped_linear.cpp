@@ -2,6 +2,7 @@
 //
 // As there, forward keeps only the transposed cast of the input, and backward casts the weights
 // again by the amaxes that forward measured.
+#include <ATen/Context.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -17,6 +18,9 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
+// A side of the weights, which a compiler may then take for a constant.
+int64_t fixed(const SymInt& side) { return side.guard_int(__FILE__, __LINE__); }
+
 // One call's groups, and the two stages on them.
 struct Groups {
   SymInt count;
@@ -24,7 +28,8 @@ struct Groups {
   Tensor host_table;  // Copied once, if a GPU multiplies any of the three expert by expert.
 
   // `x` is tokens, or a stack of weights.
-  Operand cast(const Tensor& x, const CastSpec& spec, const Tensor& line_amaxes = {}) const {
+  Operand cast(const Tensor& x, const CastSpec& spec, const Tensor& line_amaxes = {},
+               int64_t least_depth = 0) const {
     if (!spec.any()) {
       return {};
     }
@@ -33,7 +38,7 @@ struct Groups {
     };
     const auto [rows, rows_scale, columns, columns_scale] = dispatch<grouped_quantize>(
         "torchfp8::_grouped_quantize", x, x.dim() == 2 ? OptionalTensor(table) : std::nullopt,
-        count, text(spec.rowwise), text(spec.colwise), if_defined(line_amaxes));
+        count, text(spec.rowwise), text(spec.colwise), if_defined(line_amaxes), least_depth);
     return {
         .rowwise = {or_undefined(rows), or_undefined(rows_scale), spec.rowwise.value_or(Scaling{})},
         .colwise = {or_undefined(columns), or_undefined(columns_scale),
@@ -42,13 +47,14 @@ struct Groups {
 
   Tensor multiply(const Fp8& a, const Fp8& b, c10::SymIntArrayRef size, at::ScalarType dtype,
                   bool fast_accum) const {
-    const bool on_host =
-        host_table.defined() &&
-        !is_one_gemm({a.scaling, b.scaling},
-                     size.size() == 3 ? SymInt(kGroupPadding) : a.data.sym_size(1));
-    return dispatch<grouped_scaled_mm>("torchfp8::_grouped_scaled_mm", a.data, a.scale,
-                                       to_text(a.scaling), b.data, b.scale, to_text(b.scaling),
-                                       on_host ? host_table : table, size, dtype, fast_accum);
+    constexpr const char* kName = "torchfp8::_grouped_scaled_mm";
+    static const auto any_route = find_operator<grouped_scaled_mm>(kName);
+    static const auto one_gemm = find_operator<grouped_scaled_mm>(kName, "one_gemm");
+    const bool is_one = is_one_gemm({a.scaling, b.scaling},
+                                    size.size() == 3 ? SymInt(kGroupPadding) : a.data.sym_size(1));
+    return (is_one && is_traced() ? one_gemm : any_route)
+        .call(a.data, a.scale, to_text(a.scaling), b.data, b.scale, to_text(b.scaling),
+              !is_one && host_table.defined() ? host_table : table, size, dtype, fast_accum);
   }
 
   Tensor multiply(const Tensor& a, const Tensor& b, at::ScalarType dtype) const {
@@ -56,13 +62,32 @@ struct Groups {
                                 host_table.defined() ? host_table : table, count);
   }
 
-  // On a GPU.
+  bool is_traced() const { return table.key_set().has(c10::DispatchKey::Python); }
+
+  // A graph for a GPU may be traced on a machine that has none.
   bool is_one_gemm(const Gemm& gemm, const SymInt& depth) const {
-    return cuda::trusts_grouped_gemm(hardware_of(table.device()), verdicts_of(table.device()),
-                                     {.a = gemm.a,
-                                      .b = gemm.b,
-                                      .groups = count.guard_int(__FILE__, __LINE__),
-                                      .depth = padded(depth.guard_int(__FILE__, __LINE__))});
+    return table.is_cuda() && at::hasCUDA() &&
+           cuda::trusts_grouped_gemm(hardware_of(table.device()), verdicts_of(table.device()),
+                                     {gemm.a, gemm.b, fixed(count), padded(fixed(depth))});
+  }
+
+  // These two follow Note [The spilling tile].
+  std::optional<Gemm> grad_input_gemm(const Recipe& recipe, const SymInt& outputs,
+                                      const SymInt& inputs) const {
+    std::optional<Gemm> gemm = recipe.grad_input;
+    if (gemm && recipe.output && recipe.output->fast_accum && is_one_gemm(*gemm, outputs) &&
+        cuda::may_take_spilling_tile(fixed(outputs), fixed(inputs))) {
+      gemm->fast_accum = true;
+    }
+    return gemm;
+  }
+
+  int64_t depth_against_spills(const std::optional<Gemm>& grad_weight, const SymInt& outputs,
+                               const SymInt& inputs) const {
+    return grad_weight && is_one_gemm(*grad_weight, kGroupPadding)
+               ? cuda::depth_against_spills(*grad_weight, fixed(outputs), fixed(inputs),
+                                            fixed(count))
+               : 0;
   }
 };
 
@@ -84,12 +109,11 @@ Groups groups_of(const Tensor& input, const Tensor& weight, const Tensor& offset
     return !gemm || !groups.is_one_gemm(*gemm, depth);
   };
   // A traced operator takes tensors of one device, so in a graph each product reads the table.
-  const bool is_traced = groups.table.key_set().has(c10::DispatchKey::Python);
-  if (input.is_cuda() && !is_traced &&
+  if (input.is_cuda() && !groups.is_traced() &&
       (needs_host(call.recipe.output, weight.sym_size(2)) ||
        (call.wants_grad_input && needs_host(call.recipe.grad_input, weight.sym_size(1))) ||
        (call.wants_grad_weight && needs_host(call.recipe.grad_weight, kGroupPadding)))) {
-    groups.host_table = groups.table.cpu();
+    groups.host_table = checked_on_host(groups.table, groups.count.expect_int());
   }
   return groups;
 }
@@ -167,12 +191,17 @@ struct Float8GroupedLinear : torch::autograd::Function<Float8GroupedLinear> {
     const bool wants_grad_weight = context->needs_input_grad(1);
     // Kernels read any strides, but only these at speed. The gradient of a sum has none.
     const Tensor grad = grads[0].sym_stride(1) == 1 ? grads[0] : grads[0].contiguous();
-    Operand g =
-        groups.cast(grad, casts_for(recipe, wants_grad_input, wants_grad_weight).grad_output);
+    const SymInt inputs = kept["in_features"].toSymInt();
+    const bool is_left_operand = wants_grad_weight && !kept["lies_transposed"].toBool();
+    Operand g = groups.cast(
+        grad, casts_for(recipe, wants_grad_input, wants_grad_weight).grad_output, {},
+        is_left_operand ? groups.depth_against_spills(recipe.grad_weight, grad.sym_size(1), inputs)
+                        : 0);
 
     variable_list result(4);
     if (wants_grad_input) {
-      result[0] = grad_input(context, groups, grad, g.rowwise, saved[2], recipe.grad_input);
+      result[0] = grad_input(context, groups, grad, g.rowwise, saved[2],
+                             groups.grad_input_gemm(recipe, grad.sym_size(1), inputs));
       g.rowwise = {};  // Freed before the weights' gradient is allocated.
     }
     if (wants_grad_weight) {

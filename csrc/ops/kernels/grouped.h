@@ -16,8 +16,10 @@ Tensor group_table(const Tensor& offsets, SymInt rows);
 // Each row's amax, then that of each column within each group.
 Tensor grouped_line_amax(const Tensor& x, const OptionalTensor& table, SymInt groups);
 // `lines` is grouped_line_amax()'s result. Without it, x is measured if a tile spans an axis.
+// Tokens' colwise data is at least `least_depth` long, for Note [The spilling tile].
 GroupedCasts grouped_quantize(const Tensor& x, const OptionalTensor& table, SymInt groups,
-                              OptionalText rows, OptionalText columns, const OptionalTensor& lines);
+                              OptionalText rows, OptionalText columns, const OptionalTensor& lines,
+                              int64_t least_depth = 0);
 
 // With a `size` of [R, N], each group of the rowwise tokens `a` times its matrix of the stack `b`.
 // With [G, M, N], each group of the colwise tokens `a` times that of `b`. A table that is already
@@ -33,7 +35,7 @@ inline GroupTable<const int32_t> table_view(const Tensor& table, int64_t groups)
   return {.words = readable<int32_t>(table), .groups = static_cast<int32_t>(groups)};
 }
 
-// The table on the CPU, which may take a wait. It raises if the offsets were bad.
+// The table on the CPU, which may take a wait. It raises if the offsets were bad, or in a capture.
 Tensor checked_on_host(const Tensor& table, int64_t groups);
 
 }  // namespace torchfp8::ops

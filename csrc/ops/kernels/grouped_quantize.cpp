@@ -10,14 +10,16 @@ namespace {
 
 // What is cast, and the sizes of what comes of it.
 struct Source {
-  Source(const Tensor& tensor, const OptionalTensor& given, SymInt count)
-      : x(tensor), table(or_undefined(given)), groups(std::move(count)) {
+  Source(const Tensor& tensor, const OptionalTensor& given, SymInt count, int64_t depth = 0)
+      : x(tensor), table(or_undefined(given)), groups(std::move(count)), least_depth(depth) {
     checked_dtype(x.scalar_type(), "x");
     TORCH_CHECK_VALUE(x.dim() == (is_stack() ? 3 : 2), "x has shape ", x.sym_sizes(),
                       ". Pass a matrix with a table, or a stack of matrices without one.");
     height = x.sym_size(-2);
     width = x.sym_size(-1);
-    check_gemm_sides({groups, height, width});
+    check_gemm_sides({groups, height, width, least_depth});
+    TORCH_CHECK_VALUE(least_depth % kGroupPadding == 0, "least_depth is ", least_depth,
+                      ". It must be a multiple of ", kGroupPadding, ".");
     if (is_stack()) {
       TORCH_SYM_CHECK(x.sym_size(0).sym_eq(groups), "x has shape ", x.sym_sizes(), ". It needs ",
                       groups, " matrices.");
@@ -49,7 +51,8 @@ struct Source {
       return make({groups, padded(lines), padded(depth)},
                   {groups, scale_count(scaling, lines, depth)});
     }
-    return is_colwise ? make({padded(width), grouped_depth(height, groups)},
+    const SymInt depth = grouped_depth(height, groups);
+    return is_colwise ? make({padded(width), least_depth > 0 ? depth.max(least_depth) : depth},
                              {colwise_scale_count(scaling, height, groups, width)})
                       : make({grouped_lines(height), padded(width)},
                              {rowwise_scale_count(scaling, height, groups, width)});
@@ -68,13 +71,15 @@ struct Source {
                                  .table = table_view(table, groups.expect_int()),
                                  .stack_stride = is_stack() ? x.stride(0) : 0,
                                  .rows = rows,
-                                 .columns = columns};
+                                 .columns = columns,
+                                 .least_depth = least_depth};
     kernels.grouped_quantize(with_stack_along_memory(job));
   }
 
   Tensor x;
   Tensor table;
   SymInt groups;
+  int64_t least_depth;
   SymInt height;
   SymInt width;
 };
@@ -84,6 +89,10 @@ bool spans_axis(const Fp8& cast) { return cast.data.defined() && cast.scaling.ti
 }  // namespace
 
 Tensor checked_on_host(const Tensor& table, int64_t groups) {
+  TORCH_CHECK(table.is_cpu() || !is_capturing(table.device()),
+              "these experts take a GEMM each, after the host has read their offsets, which a CUDA "
+              "graph cannot capture. Run them outside the graph, or with a recipe whose route in "
+              "torchfp8.summary(model) is 'grouped GEMM'.");
   Tensor on_host = table.cpu();
   const int32_t fault = table_view(on_host, groups).fault();
   TORCH_CHECK_VALUE(fault == kNoGroup, "offsets[", fault,
@@ -128,8 +137,8 @@ Tensor grouped_line_amax(const Tensor& x, const OptionalTensor& table, SymInt gr
 
 GroupedCasts grouped_quantize(const Tensor& x, const OptionalTensor& table, SymInt groups,
                               OptionalText rows_text, OptionalText columns_text,
-                              const OptionalTensor& given_lines) {
-  const Source source(x, table, std::move(groups));
+                              const OptionalTensor& given_lines, int64_t least_depth) {
+  const Source source(x, table, std::move(groups), least_depth);
   if (is_given(given_lines)) {
     check_floats(*given_lines, "lines", x);
     check_count(*given_lines, "lines", source.line_amaxes());

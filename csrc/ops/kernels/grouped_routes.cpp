@@ -71,9 +71,25 @@ Tensor scales_for_library(const Fp8& operand, int64_t lines, bool is_colwise) {
                     : exponents.view({-1, ceil_div(operand.data.size(1), kBlock) * (kBlock / 32)});
 }
 
+// The left operand of a weight's gradient, as Note [The spilling tile] wants it. Only a cast that
+// was made shorter, such as one that forward saved, takes a copy.
+Tensor lengthened(const GroupedProduct& product) {
+  const Tensor& data = product.a.data;
+  const int64_t depth =
+      cuda::depth_against_spills({product.a.scaling, product.b.scaling, product.fast_accum},
+                                 product.m, product.n, product.groups);
+  if (data.size(1) >= depth) {
+    return data;
+  }
+  Tensor longer = allocate({data.size(0), depth}, data.scalar_type(), data);
+  // As words, since torch copies strided bytes one by one.
+  longer.narrow(1, 0, data.size(1)).view(at::kLong).copy_(data.view(at::kLong));
+  return longer;
+}
+
 Tensor multiply_in_one_gemm(const GroupedGemmDevice& device, const GroupedProduct& product) {
   const bool gives_stack = product.gives_stack();
-  const Tensor a = gives_stack ? product.a.data : product.a.data.narrow(0, 0, product.m);
+  const Tensor a = gives_stack ? lengthened(product) : product.a.data.narrow(0, 0, product.m);
   const int64_t ends = ((gives_stack ? kDepthSum : kRowSum) * (product.groups + 1)) + 1;
   const Tensor out = device.library(
       {.self = a,
@@ -109,10 +125,11 @@ Verdict check_grouped_gemm(const GroupedGemmDevice& device, const GroupedProduct
   const Tensor table = group_table(ends.to(where), kRows);
   const Scaling& scaling = like.a.scaling;
   std::minstd_rand random(cuda::kGroupedMode);
-  const auto cast = [&](const Tensor& x, bool is_colwise) {
+  const int64_t left_depth = scaling.tile.is_row() ? kGroups * kBlock : 0;  // Past the right one's.
+  const auto cast = [&](const Tensor& x, bool is_colwise, int64_t least_depth = 0) {
     const auto [rows, rows_scale, columns, columns_scale] =
         grouped_quantize(x.to(where), x.dim() == 2 ? OptionalTensor(table) : std::nullopt, kGroups,
-                         to_text(scaling), to_text(scaling), {});
+                         to_text(scaling), to_text(scaling), {}, least_depth);
     return Fp8{.data = or_undefined(is_colwise ? columns : rows),
                .scale = or_undefined(is_colwise ? columns_scale : rows_scale),
                .scaling = scaling};
@@ -122,14 +139,15 @@ Verdict check_grouped_gemm(const GroupedGemmDevice& device, const GroupedProduct
         gives_stack
             ? check_sample(kRows, kOutputs, random)
             : check_sample(kGroups * kOutputs, kInputs, random).view({kGroups, kOutputs, kInputs});
-    const GroupedProduct product{.a = cast(check_sample(kRows, kInputs, random), gives_stack),
-                                 .b = cast(b, gives_stack),
-                                 .table = table,
-                                 .groups = kGroups,
-                                 .m = gives_stack ? kInputs : kRows,
-                                 .n = kOutputs,
-                                 .out_dtype = at::kFloat,
-                                 .fast_accum = !gives_stack};
+    const GroupedProduct product{
+        .a = cast(check_sample(kRows, kInputs, random), gives_stack, left_depth),
+        .b = cast(b, gives_stack),
+        .table = table,
+        .groups = kGroups,
+        .m = gives_stack ? kInputs : kRows,
+        .n = kOutputs,
+        .out_dtype = at::kFloat,
+        .fast_accum = !gives_stack};
     Tensor result;
     try {
       result = multiply_in_one_gemm(device, product);

@@ -9,12 +9,17 @@
 
 namespace torchfp8::ops {
 
+template <auto& kKernel>
+auto find_operator(const char* name, const char* overload = "") {
+  return c10::Dispatcher::singleton()
+      .findSchemaOrThrow(name, overload)
+      .typed<std::remove_reference_t<decltype(kKernel)>>();
+}
+
 // `kKernel` lends its signature, and tells one operator's cached handle from another's.
 template <auto& kKernel, class... Arguments>
 auto dispatch(const char* name, Arguments&&... arguments) {
-  static const auto handle = c10::Dispatcher::singleton()
-                                 .findSchemaOrThrow(name, "")
-                                 .typed<std::remove_reference_t<decltype(kKernel)>>();
+  static const auto handle = find_operator<kKernel>(name);
   return handle.call(std::forward<Arguments>(arguments)...);
 }
 

@@ -49,7 +49,7 @@ void check_on_host(int capability, const ops::ScaledGroupedMm& call) {
   REQUIRE((is_mx ? capability / 10 == 10 : capability == 90));
   REQUIRE(call.scale_b.scalar_type() == (is_mx ? at::kFloat8_e8m0fnu : at::kFloat));
   REQUIRE((call.offs.scalar_type() == at::kInt && call.offs.dim() == 1 && count < 1024));
-  REQUIRE((a.dim() == 2 && a.size(1) == b.size(-1) && b.size(-2) % 16 == 0));
+  REQUIRE((a.dim() == 2 && (b.dim() == 2 || a.size(1) == b.size(-1)) && b.size(-2) % 16 == 0));
   for (const auto& [data, scale] : {std::pair(a, call.scale_a), std::pair(b, call.scale_b)}) {
     // Contiguous, since the MX kernel takes its strides from the sizes.
     REQUIRE((data.scalar_type() == at::kFloat8_e4m3fn && data.is_contiguous()));
@@ -101,6 +101,15 @@ Tensor run_grouped_model(int capability, const ops::ScaledGroupedMm& call) {
     mx_blocks += groups(size, 128);
   }
   return out.to(at::kBFloat16);
+}
+
+// Whether ScaledGroupMM.cu takes the tile that spills registers, for a weight's gradient.
+bool spills(const ops::ScaledGroupedMm& call) {
+  const std::array sides{call.self.size(0), call.mat2.size(1),
+                         call.self.size(1) / call.offs.numel()};
+  const bool is_large =
+      std::ranges::count_if(sides, [](int64_t side) { return side >= 2048; }) >= 2;
+  return !call.use_fast_accum && !is_large && sides[0] > 128 && sides[1] > 128;
 }
 
 Tensor offsets_tensor(Offsets offsets) {
@@ -215,6 +224,25 @@ TEST_CASE("one grouped GEMM gives each group's own product", "[groups]") {
         CHECK(device.calls == 1);
       }
     }
+  }
+}
+
+TEST_CASE("a weight's gradient avoids the spilling tile without fast accumulation", "[groups]") {
+  Problem problem(kRow, {3, 9}, true, 10, 2048, 144);
+  Device device(90);
+  device.fault = [](ops::ScaledGroupedMm& call) { CHECK((!call.use_fast_accum && !spills(call))); };
+  problem.check(device.multiply(problem));
+
+  // A cast that is made long enough is taken as it is.
+  const Scaling row = parse_scaling(kRow);
+  const int64_t depth = cuda::depth_against_spills({row, row}, 2048, 144, 2);
+  problem.product.a.data = ops::or_undefined(
+      std::get<2>(ops::grouped_quantize(problem.a, problem.product.table, 2, {}, kRow, {}, depth)));
+  REQUIRE(problem.product.a.data.size(1) == 2 * 2048);
+  problem.check(device.multiply(problem));
+
+  for (const auto& [outputs, inputs] : {std::pair(2048, 2048), {128, 4096}, {1024, 1024}}) {
+    CHECK(cuda::depth_against_spills({row, row}, outputs, inputs, 2) == 0);
   }
 }
 
