@@ -3,6 +3,7 @@
 The files refer to this module and its classes by name, so none may be renamed.
 """
 
+from collections import OrderedDict
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 FILES = Path(__file__).parent / "files"
+FILES_2 = FILES.with_name("files_2")
 WIDTH = 16
 
 
@@ -53,8 +55,48 @@ class CallsFunctional(nn.Linear):
         return F.linear(x, self.weight, self.bias) * 2
 
 
+class Attends(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(WIDTH, 2, batch_first=True, **options)
+
+    def forward(self, x):
+        memory = x.repeat(1, 1, self.attention.kdim // WIDTH)
+        return self.attention(x, memory, memory)[0]
+
+
+class OwnExperts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(3, WIDTH, WIDTH) / 4)
+
+    def forward(self, x):
+        offsets = torch.tensor([1, 1, 4], dtype=torch.int32)
+        return torch._grouped_mm(x.flatten(0, 1), self.weight.mT, offsets).view_as(x)
+
+
+class OnEmbeddings(nn.Module):
+    """Lets `step` train a transformers language model, by its own loss."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        labels = torch.tensor([[3, 20], [7, 1]])
+        output = self.model(inputs_embeds=x, labels=labels, use_cache=False)
+        return x * output.loss
+
+
 def mlp():
     return nn.Sequential(nn.Linear(WIDTH, 24), nn.GELU(), nn.Linear(24, WIDTH))
+
+
+def with_every_role():
+    """Only `body` is a layer that conversion takes by default."""
+    sides = {"body": (WIDTH, WIDTH), "narrow": (WIDTH, 4), "wide": (4, WIDTH)}
+    sides |= {"router": (WIDTH, WIDTH), "lm_head": (WIDTH, WIDTH)}
+    return nn.Sequential(OrderedDict((name, nn.Linear(*each)) for name, each in sides.items()))
 
 
 def language_model():
@@ -62,6 +104,16 @@ def language_model():
 
     sizes = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "vocab_size": 32}
     return LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2))
+
+
+def mixture():
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "vocab_size": 32}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    return MixtralForCausalLM(
+        MixtralConfig(**sizes, **heads, num_hidden_layers=1, num_local_experts=2)
+    )
 
 
 def batch(magnitude=1.0):
@@ -104,3 +156,29 @@ def fit(plugin, epochs, resume=None):
     batches = torch.utils.data.DataLoader([batch(1.0), batch(1.7)], batch_size=None)
     trainer.fit(Regression(), batches, ckpt_path=resume)
     return trainer, losses
+
+
+def train(callback, folder, resume=None):
+    """Each step's loss, from transformers' Trainer. It saves a checkpoint after 2 of 4 steps."""
+    import accelerate
+    import transformers
+
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=4,
+        save_steps=2,
+        logging_steps=1,
+        per_device_train_batch_size=1,
+        optim="sgd",
+        learning_rate=0.5,
+        use_cpu=True,
+        disable_tqdm=True,
+        report_to=[],
+    )
+    rows = [{"input_ids": list(range(12)), "labels": list(range(12))}] * 4
+    trainer = transformers.Trainer(
+        language_model(), arguments, train_dataset=rows, callbacks=[callback]
+    )
+    trainer.train(resume_from_checkpoint=resume)
+    return [each["loss"] for each in trainer.state.log_history if "loss" in each]

@@ -160,6 +160,7 @@ def test_an_exported_program(name):
 
 
 def test_every_name_that_a_pickle_can_hold_resolves():
-    for line in (FILES / "globals.txt").read_text().splitlines():
+    lists = [(files / "globals.txt").read_text() for files in (FILES, models.FILES_2)]
+    for line in "".join(lists).splitlines():
         module, name = line.split()
         assert callable(pickle.loads(f"c{module}\n{name}\n.".encode())), line

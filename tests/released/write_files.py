@@ -161,25 +161,23 @@ def write_programs():
     torch.save(results, FILES / "program_results.pt")
 
 
-def write_globals():
+def write_globals(files, *more):
     """What the files name, and the public classes and functions, which pickle by name too."""
-    names = set()
-    for path in FILES.glob("*.pt"):
+    names = set(more)
+    for path in files.glob("*.pt"):
         with zipfile.ZipFile(path) as archive:
             opcodes = pickletools.genops(archive.read(archive.namelist()[0]))
         names |= {argument for opcode, argument, _ in opcodes if opcode.name == "GLOBAL"}
     for module in (torchfp8, torchfp8.distributed, torchfp8.lightning, torchfp8.compat.torchao):
         values = [getattr(module, name) for name in module.__all__]
         names |= {f"{each.__module__} {each.__qualname__}" for each in values if callable(each)}
-    # A layer whose parent FSDP2 has sharded holds this hook.
-    names.add("torchfp8.distributed._fsdp _make_entry_plain")
     ours = sorted(name for name in names if name.startswith("torchfp8"))
-    (FILES / "globals.txt").write_text("".join(f"{name}\n" for name in ours))
+    (files / "globals.txt").write_text("".join(f"{name}\n" for name in ours))
 
 
-def check_for_paths():
+def check_for_paths(files):
     folders = (Path(__file__).parent, Path(inspect.getfile(torchfp8)).parent, Path(sys.prefix))
-    for path in FILES.iterdir():
+    for path in filter(Path.is_file, files.rglob("*")):
         contents = [path.read_bytes()]
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
@@ -196,5 +194,6 @@ if __name__ == "__main__":
     write_language_model()
     write_checkpoint()
     write_programs()
-    write_globals()
-    check_for_paths()
+    # A layer whose parent FSDP2 has sharded holds this hook.
+    write_globals(FILES, "torchfp8.distributed._fsdp _make_entry_plain")
+    check_for_paths(FILES)
