@@ -1,4 +1,5 @@
 // The CPU's bf16 GEMM, with a scalar product in the place of oneDNN's.
+#include <algorithm>
 #include <catch2/catch_test_macros.hpp>
 #include <cmath>
 #include <cstdlib>
