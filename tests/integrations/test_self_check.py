@@ -2,7 +2,6 @@ import math
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchfp8.__main__ import main
 from torchfp8._diagnostics import self_check as _selfcheck
@@ -20,22 +19,32 @@ def test_the_report_describes_the_device_and_passes(device, capsys):
         assert f"linear {name} " in report
 
 
-def test_the_comparison_runs_every_operator_that_has_a_kernel(device):
-    called = set()
+def operators_run_by(checks):
+    with torch.autograd.profiler.profile(use_kineto=True) as profile:
+        for check in checks:
+            list(check.actual())
+    return {event.name() for event in profile.kineto_results.events()}
 
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            called.add(func.name())
-            return func(*args, **(kwargs or {}))
 
-    for check in _selfcheck.against_cpu(torch.device(device)):
-        if not check.name.startswith("linear"):  # A layer would hide an operator's own fault.
-            with Recorder():
-                list(check.actual())
-    with_kernels = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
-    ours = {name for name in with_kernels if name.startswith("torchfp8::")}
-    assert "torchfp8::quantize" in ours
-    assert ours <= called
+def ours(names):
+    """Without the names of overloads, which the profiler does not give."""
+    return {name.partition(".")[0] for name in names if name.startswith("torchfp8::")}
+
+
+def test_the_checks_run_every_operator(device):
+    direct = list(_selfcheck.against_cpu(torch.device(device)))
+    layers = [check for check in direct if check.name.startswith("linear")]
+    # A layer would hide a kernel's own fault, so only composite operators may be reached by one.
+    called = operators_run_by(check for check in direct if check not in layers)
+    kernels = ours(torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"))
+    assert "torchfp8::quantize" in kernels
+    assert kernels - called == set()
+
+    mlp = [check for check in _selfcheck.against_torch(torch.device(device)) if "mlp" in check.name]
+    called |= operators_run_by([*layers, mlp[0]])
+    # These two are collectives, written in Python, and need a process group.
+    collectives = {"torchfp8::_share_after_backward", "torchfp8::_gathered_values"}
+    assert ours(torch._C._dispatch_get_all_op_names()) - called <= collectives
 
 
 def broken():

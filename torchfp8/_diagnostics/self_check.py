@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torchfp8._native import _C, ops
 from torchfp8._nn.grouped import grouped_linear
 from torchfp8._nn.linear import Float8Linear
-from torchfp8._nn.loss import linear_cross_entropy
+from torchfp8._nn.mlp import Formula, mlp
 from torchfp8._recipe import PRESETS, Recipe, fp8_gemms
 from torchfp8._scaling import Scaling, transposed
 from torchfp8._state.history import OPERANDS, AmaxState
 from torchfp8._tensor.float8_tensor import quantize
 from torchfp8._tensor.matmul import scaled_mm
+from torchfp8._tensor.operand import INPUT, Operand, casts_for
 from torchfp8._tensor.parts import packed
 
 CPU = torch.device("cpu")
@@ -26,10 +27,13 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 SHAPES = ((256, 128), (197, 150))
 OUT_FEATURES = 144
 CLASSES = 101
+LOSS_CHUNK = 64  # Tokens. Every chunk after the first adds to the weight's gradient.
 # Several times the error of cuBLASLt's FP8 accumulation and of rounding to bf16.
 GEMM_TOLERANCE = 1e-2
 # Rounding to e5m2 and e4m3 costs a product of normal samples about 0.06.
 FP8_TOLERANCE = 0.1
+# An MLP's gradients pass through two such products, and take factors from a third.
+MLP_TOLERANCE = 0.2
 # Devices sum in different orders and have their own exp, which can move a bf16 result by one step.
 PRODUCER_TOLERANCE = 1e-2
 SUM_TOLERANCE = 1e-5
@@ -70,11 +74,14 @@ def against_cpu(device: torch.device) -> Iterator[Check]:
     yield check("cast", _cast)
     yield check("quantize", _quantize)
     yield check("quantize, by-products", _quantize_by_products, SUM_TOLERANCE)
+    yield check("cast ahead", _cast_ahead)
     yield check("transpose", _transpose)
     yield check("dequantize", _dequantize)
     yield check("history", _history)
     yield check("norm", _norm, PRODUCER_TOLERANCE)
     yield check("activation", _activation, PRODUCER_TOLERANCE)
+    yield check("norm, autograd", _norm_with_autograd, PRODUCER_TOLERANCE)
+    yield check("activation, autograd", _activation_with_autograd, PRODUCER_TOLERANCE)
     yield check("cross entropy", partial(_cross_entropy, None), PRODUCER_TOLERANCE)
     # A logit that rounds the other way can move its gradient by a whole FP8 step.
     yield check("cross entropy, FP8", partial(_cross_entropy, PRESETS["rowwise"]), FP8_TOLERANCE)
@@ -82,7 +89,9 @@ def against_cpu(device: torch.device) -> Iterator[Check]:
         yield check(f"scaled_mm {name}", partial(_scaled_mm, recipe), GEMM_TOLERANCE)
     for name, recipe in PRESETS.items():
         yield check(f"linear {name}", partial(_train, recipe), GEMM_TOLERANCE)
+    yield check("linear, operator", _linear_operator, GEMM_TOLERANCE)
     yield check("grouped quantize", _grouped_quantize)
+    yield check("grouped_linear, cast ahead", _experts_cast_ahead, GEMM_TOLERANCE)
     for name in GROUPED_RECIPES:
         yield check(f"grouped_linear {name}", partial(_experts, PRESETS[name]), GEMM_TOLERANCE)
 
@@ -94,6 +103,9 @@ def against_torch(device: torch.device) -> Iterator[Check]:
     for name in GROUPED_RECIPES:
         actual, expected = partial(_experts, PRESETS[name], device), partial(_experts, None, CPU)
         yield Check(f"grouped_linear {name}", actual, expected, FP8_TOLERANCE)
+    for name, recipe in PRESETS.items():
+        actual, expected = partial(_mlp, recipe, device), partial(_mlp, None, CPU)
+        yield Check(f"mlp {name}", actual, expected, MLP_TOLERANCE)
 
 
 def _bytes(x: Tensor) -> Tensor:
@@ -109,6 +121,11 @@ def _sample(like: Tensor, *shape: int) -> Tensor:
     """The same values on every device."""
     generator = torch.Generator().manual_seed(math.prod(shape))
     return torch.randn(shape, generator=generator).to(like.dtype).to(like.device)
+
+
+def _with_gradients(output: Tensor, *leaves: Tensor) -> Results:
+    yield output.detach()
+    yield from torch.autograd.grad(output, leaves, _sample(output, *output.shape))
 
 
 def _inputs(device: torch.device) -> Iterator[Tensor]:
@@ -151,6 +168,13 @@ def _quantize_by_products(device: torch.device) -> Results:
     for x, scaling in _operands(device):
         *_, block_amax, sums = ops.quantize(x, scaling.text, block_amax=True, column_sums=True)
         yield from (block_amax.max(), sums.sum(0))
+
+
+def _cast_ahead(device: torch.device) -> Results:
+    for x, recipe in itertools.product(_inputs(device), PRESETS.values()):
+        texts = casts_for(recipe.text).input.texts
+        rows, _, columns, *_ = ops._cast_ahead(x, *texts, INPUT, None, None)
+        yield from (cast for cast in (rows, columns) if cast is not None)
 
 
 def _transpose(device: torch.device) -> Results:
@@ -201,14 +225,29 @@ def _activation(device: torch.device) -> Results:
                 yield ops._dequantize(*cast, scaling, torch.float32)
 
 
+def _norm_with_autograd(device: torch.device) -> Results:
+    for x in _inputs(device):
+        x = x[:, : SHAPES[0][1]].requires_grad_()
+        weight = _sample(x, x.shape[1]).requires_grad_()
+        y, _ = ops._norm(x, weight, None, 1e-5, False, x.dtype, "none")
+        yield from _with_gradients(y, x, weight)
+
+
+def _activation_with_autograd(device: torch.device) -> Results:
+    for x in _inputs(device):  # Gate and up, side by side.
+        hidden, _ = ops._activation(x.requires_grad_(), None, "silu", True, False, "none")
+        yield from _with_gradients(hidden, x)
+
+
 def _cross_entropy(recipe: Recipe | None, device: torch.device) -> Results:
-    for x, softcap in itertools.product(_inputs(device), (None, 2.0)):
+    text = None if recipe is None else recipe.text
+    for x, (softcap, chunk) in itertools.product(_inputs(device), ((None, 0), (2.0, LOSS_CHUNK))):
         weight, bias = _sample(x, CLASSES, x.shape[1]) / 16, _sample(x, CLASSES)
         hidden = x.detach()
         leaves = [each.requires_grad_() for each in (hidden, weight, bias)]
         labels = torch.arange(len(x), device=device) % CLASSES
-        loss = linear_cross_entropy(
-            hidden, weight, labels, bias=bias, ignore_index=1, softcap=softcap, recipe=recipe
+        loss = ops._linear_cross_entropy(
+            hidden, weight, labels, bias, ignore_index=1, softcap=softcap, recipe=text, chunk=chunk
         )
         yield loss.detach()
         yield from torch.autograd.grad(loss, leaves)
@@ -223,19 +262,43 @@ def _scaled_mm(recipe: Recipe, device: torch.device) -> Results:
         yield total
 
 
+def _layer(recipe: Recipe | None, like: Tensor, inputs: int, outputs: int) -> nn.Linear:
+    make = nn.Linear if recipe is None else partial(Float8Linear, recipe=recipe)
+    layer = make(inputs, outputs, device=like.device, dtype=like.dtype)
+    # Scaled so that an activation sees values near 1.
+    layer.load_state_dict({k: _sample(like, *v.shape) / 16 for k, v in layer.state_dict().items()})
+    return layer
+
+
 def _train(recipe: Recipe | None, device: torch.device) -> Results:
     """A layer's output and gradients; with no recipe, those of `nn.Linear` in fp32."""
     for x in _inputs(device):
-        if recipe is None:
-            x = x.float()
-        make = nn.Linear if recipe is None else partial(Float8Linear, recipe=recipe)
-        layer = make(x.shape[1], OUT_FEATURES, device=device, dtype=x.dtype)
-        layer.load_state_dict({k: _sample(x, *v.shape) for k, v in layer.state_dict().items()})
-        leaves = (x.requires_grad_(), layer.weight, layer.bias)
+        x = (x.float() if recipe is None else x).requires_grad_()
+        layer = _layer(recipe, x, x.shape[1], OUT_FEATURES)
         for _ in range(2):  # The second step reads a delayed recipe's history.
-            output = layer(x)
-            yield output.detach()
-            yield from torch.autograd.grad(output, leaves, _sample(x, *output.shape))
+            yield from _with_gradients(layer(x), x, *layer.parameters())
+
+
+def _linear_operator(device: torch.device) -> Results:
+    for x in _inputs(device):
+        weight = _sample(x, OUT_FEATURES, x.shape[1]).requires_grad_()
+        yield from _with_gradients(ops.linear(x.requires_grad_(), weight), x, weight)
+
+
+def _mlp(recipe: Recipe | None, device: torch.device) -> Results:
+    """A fused MLP's output and gradients; with no recipe, those of torch's layers in fp32."""
+    for x in _inputs(device):
+        x = (x.float() if recipe is None else x).requires_grad_()
+        gate_up = _layer(recipe, x, x.shape[1], 2 * OUT_FEATURES)
+        down = _layer(recipe, x, OUT_FEATURES, CLASSES)
+        formula = Formula([gate_up], down, "silu", packed=True, up_runs_first=False, saves_fp8=True)
+        for _ in range(2):
+            if recipe is None:
+                gate, up = gate_up(x).chunk(2, dim=1)
+                output = down(nn.functional.silu(gate) * up)
+            else:
+                output = mlp(nn.Module(), x, formula, None)
+            yield from _with_gradients(output, x, gate_up.weight, down.weight)
 
 
 def _grouped_quantize(device: torch.device) -> Results:
@@ -262,5 +325,16 @@ def _experts(recipe: Recipe | None, device: torch.device) -> Results:
             )
         else:
             output = grouped_linear(x, weight, offsets, recipe)
-        yield output.detach()
-        yield from torch.autograd.grad(output, (x, weight), _sample(x, *output.shape))
+        yield from _with_gradients(output, x, weight)
+
+
+def _experts_cast_ahead(device: torch.device) -> Results:
+    offsets = torch.tensor(GROUP_ENDS, dtype=torch.int32, device=device)
+    recipe = PRESETS["rowwise"].text
+    for x in _inputs(device):
+        weight = _sample(x, len(offsets), OUT_FEATURES, x.shape[1])
+        casts = ops._grouped_quantize(weight, None, len(weight), *casts_for(recipe).weight.texts)
+        parts = Operand(*casts)[:-1]
+        yield from _with_gradients(
+            ops._grouped_linear(x.requires_grad_(), weight, offsets, recipe, parts), x
+        )
