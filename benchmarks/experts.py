@@ -1,8 +1,10 @@
-"""Forward and backward of a layer of experts, by the rows that each one gets."""
+"""Forward and backward of a layer of experts: as a model runs it, and with fewer rows."""
 
 import copy
 from collections.abc import Iterator
-from functools import partial
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -10,60 +12,90 @@ from torch import Tensor, nn
 import torchfp8
 from benchmarks.floors import Ceilings
 from benchmarks.measure import Measurement, Pool, Race, Step
-from benchmarks.rivals import OURS, TORCHAO, Rival, is_installed, step_of
+from benchmarks.mixtures import MIXTRAL, QWEN3, ROW_MULTIPLE, Mixture
+from benchmarks.rivals import OURS, TORCHAO, Rival, builders_of, in_both_modes, in_mode, step_of
 from benchmarks.settings import Settings
-from examples.llama import EXPERTS_PER_TOKEN, Experts
+from examples.llama import Experts
 
-SWEEP = "Experts by rows for each, forward and backward, eager"
-# At the full size, with Llama-3-8B's widths and 16,384 tokens, the last case is Mixtral's layer.
-EXPERTS = 8
-CASES = 6  # Each has twice the rows of the one before.
-FEWEST_ROWS = 16
-# The recipes that torch's grouped GEMM takes, by the GPU's major version.
-GROUPED_RECIPES = {9: "rowwise", 10: "mxfp8"}
+LAYER = "Expert layer, bf16, forward and backward"
+SWEEP = "Expert layer with fewer rows, eager"
+MIXTURES = (MIXTRAL, QWEN3)  # The target is judged on the first.
+HALVINGS = 5
+DTYPE = torch.bfloat16  # On a CPU too: torch compiles a grouped GEMM of no other.
 
 
-class TorchaoExperts(Experts):
+class TorchaoRowwise(Experts):
     def multiply(self, x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-        from torchao.prototype import moe_training
+        from torchao.prototype.moe_training import _to_fp8_rowwise_then_scaled_grouped_mm
 
-        if recipe_for(x.device) == "mxfp8":
-            return moe_training._to_mxfp8_then_scaled_grouped_mm(x, weight.mT, offsets)
-        return moe_training._to_fp8_rowwise_then_scaled_grouped_mm(x, weight.mT, offsets)
-
-
-def recipe_for(device: torch.device) -> str:
-    major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
-    return GROUPED_RECIPES.get(major, "rowwise")
+        # torchao 0.18 refuses its own default, which is to pad.
+        return _to_fp8_rowwise_then_scaled_grouped_mm(
+            x, weight.mT, offsets, pad_token_groups_for_grouped_mm=False
+        )
 
 
-def rows_to_sweep(settings: Settings) -> list[int]:
-    most = settings.sizes.tokens * EXPERTS_PER_TOKEN // EXPERTS
-    return [most >> shift for shift in reversed(range(CASES)) if most >> shift >= FEWEST_ROWS]
+class TorchaoMx(Experts):
+    def multiply(self, x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+        from torchao.prototype.moe_training import _to_mxfp8_then_scaled_grouped_mm
+
+        return _to_mxfp8_then_scaled_grouped_mm(x, weight.mT, offsets)
 
 
-def sweep(settings: Settings, ceilings: Ceilings | None) -> Iterator[Measurement]:
-    block, recipe = settings.sizes.block, recipe_for(settings.device)
-    with settings.device:
-        plain = Experts(EXPERTS, block.dim, block.hidden_dim).to(settings.dtype)
+def twin(plain: Experts, rival: Rival) -> nn.Module:
+    """The rival's layer, on the same parameters."""
+    module = copy.deepcopy(plain, {id(p): p for p in plain.parameters()})
+    if rival.library == OURS:
+        torchfp8.convert_to_float8(module, rival.recipe, experts=True)
+    elif rival.library == TORCHAO:
+        import torchao.prototype.moe_training  # noqa: F401 (it must not load inside a trace)
 
-    def twin() -> nn.Module:
-        return copy.deepcopy(plain, {id(p): p for p in plain.parameters()})
+        module.__class__ = TorchaoMx if rival.recipe == "mxfp8" else TorchaoRowwise
+    return module
 
-    ours, reusing = (torchfp8.convert_to_float8(twin(), recipe, experts=True) for _ in range(2))
-    name = Rival(OURS, recipe).name
-    modules = {Rival().name: plain, name: ours, f"{name}, casts reused": reusing}
-    if settings.device.type == "cuda" and is_installed(TORCHAO):  # Its kernels are Triton's.
-        peer = modules[Rival(TORCHAO, recipe).name] = twin()
-        peer.__class__ = TorchaoExperts
 
-    def build(module: nn.Module, pool: Pool, offsets: Tensor) -> Step:
-        return step_of(module, module, pool, offsets)
+def race(settings: Settings, table: str, mixture: Mixture) -> list[Measurement]:
+    # The recipe that torch's grouped GEMM takes on this GPU.
+    recipe = "mxfp8" if settings.capability[0] == 10 else "rowwise"
+    ours = Rival(OURS, recipe)
+    rivals = [Rival(), ours, Rival(TORCHAO, recipe)]
+    rivals = in_both_modes(*rivals) if table == LAYER else rivals
+    pool = Pool(settings, *[(mixture.experts * mixture.rows, mixture.dim)] * 2, dtype=DTYPE)
 
-    with torchfp8.reuse_weights(reusing):
-        for rows in rows_to_sweep(settings):
-            # Equal groups, in multiples of 16, are what every rival takes without padding.
-            offsets = rows * torch.arange(1, EXPERTS + 1, dtype=torch.int32, device=settings.device)
-            pool = Pool(settings, *[(EXPERTS * rows, block.dim)] * 2)
-            builders = {key: partial(build, each, pool, offsets) for key, each in modules.items()}
-            yield from Race(settings, checked=True).run(SWEEP, str(rows), builders)
+    @cache
+    def plain() -> Experts:
+        with torch.device("meta"):
+            module = Experts(mixture.experts, mixture.dim, mixture.hidden_dim).to(DTYPE)
+        module.to_empty(device=settings.device).reset_parameters()
+        return module
+
+    def build(rival: Rival, reuse: ExitStack | None = None) -> Step:
+        module = twin(plain(), rival)
+        if reuse:
+            reuse.enter_context(torchfp8.reuse_weights(module))
+        offsets = mixture.offsets(settings.device)
+        return step_of(module, in_mode(settings, rival, module), pool, offsets)
+
+    builders = builders_of(settings, rivals, build)
+    if settings.capability[0] not in (9, 10):  # torchao has no other route than that GEMM.
+        for name in (rival.name for rival in rivals if rival.library == TORCHAO):
+            builders[name] = builders[name] if isinstance(builders[name], str) else "needs sm_90"
+    with ExitStack() as reuse:
+        builders[f"{ours.name}, casts reused"] = partial(build, ours, reuse)
+        return Race(settings, checked=True).run(table, mixture.case, builders)
+
+
+def layer(settings: Settings, _: Ceilings | None) -> Iterator[Measurement]:
+    for mixture in MIXTURES:
+        yield from race(settings, LAYER, mixture.at(settings.sizes))
+
+
+def sweep(settings: Settings, _: Ceilings | None) -> Iterator[Measurement]:
+    for mixture in (each.at(settings.sizes) for each in MIXTURES):
+        for rows in (mixture.rows >> shift for shift in range(1, HALVINGS + 1)):
+            if rows >= ROW_MULTIPLE // 2:
+                yield from race(settings, SWEEP, replace(mixture, rows=rows))
+
+
+def layer_and_sweep(settings: Settings, ceilings: Ceilings | None) -> Iterator[Measurement]:
+    yield from layer(settings, ceilings)
+    yield from sweep(settings, ceilings)

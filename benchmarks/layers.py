@@ -1,13 +1,12 @@
 """Forward and backward of modules: Linears, a whole block, the size sweep and host time."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 
 from benchmarks.floors import Ceilings, LinearShape
-from benchmarks.measure import Measurement, Pool, Race, Step, peak_memory
-from benchmarks.rivals import OURS, Rival, lineup, training_step
+from benchmarks.measure import Builder, Measurement, Pool, Race, peak_memory
+from benchmarks.rivals import OURS, Rival, builders_of, lineup, training_step
 from benchmarks.settings import Settings
 from examples.llama import Block, rotary_table
 
@@ -22,16 +21,15 @@ HOST_SIDE = 128  # The least that every rival takes.
 
 def step_builders(
     settings: Settings, module: nn.Module, rivals: Iterable[Rival], pool: Pool, *constants: Tensor
-) -> dict[str, Callable[[], Step]]:
-    return {
-        rival.name: partial(training_step, settings, module, rival, pool, *constants)
-        for rival in rivals
-    }
+) -> dict[str, Builder]:
+    return builders_of(
+        settings, rivals, lambda rival: training_step(settings, module, rival, pool, *constants)
+    )
 
 
 def linear_builders(
     settings: Settings, rivals: Iterable[Rival], shape: LinearShape
-) -> dict[str, Callable[[], Step]]:
+) -> dict[str, Builder]:
     tokens, inputs, outputs = shape
     layer = nn.Linear(inputs, outputs, bias=False, device=settings.device, dtype=settings.dtype)
     return step_builders(
@@ -49,7 +47,7 @@ def race_linear(
 
 
 def linears(settings: Settings, ceilings: Ceilings) -> Iterator[Measurement]:
-    rivals = list(lineup(settings))
+    rivals = lineup(settings)
     for name, features in settings.linear_shapes().items():
         shape = (settings.sizes.tokens, *features)
         case = "{} {}x{} to {}".format(name, *shape)
@@ -65,11 +63,11 @@ def sweep(settings: Settings, ceilings: Ceilings) -> Iterator[Measurement]:
 
 def host(settings: Settings, ceilings: Ceilings) -> Iterator[Measurement]:
     race, case = Race(settings, host=True), f"{HOST_SIDE} cubed"
-    yield from race_linear(race, ceilings, HOST, case, list(lineup(settings)), (HOST_SIDE,) * 3)
+    yield from race_linear(race, ceilings, HOST, case, lineup(settings), (HOST_SIDE,) * 3)
 
 
 def block(settings: Settings, ceilings: Ceilings) -> Iterator[Measurement]:
-    sizes, rivals = settings.sizes, list(lineup(settings, fuse=True))
+    sizes, rivals = settings.sizes, lineup(settings, fuse=True)
     with settings.device:
         module = Block(sizes.block).to(settings.dtype)
     shape = (sizes.sequences, sizes.length, sizes.block.dim)

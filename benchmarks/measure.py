@@ -10,18 +10,24 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.settings import Settings
+from benchmarks.settings import RowKey, Settings
 
 # A rival's work. The argument counts calls, so that each can take another input from a Pool.
 Step = Callable[[int], Any]
+# What makes a rival's step, or else why it cannot run here.
+Builder = Callable[[], Step] | str
 
 WARMUP_CALLS = 3  # Compilation, plan searches and delayed scaling's first step stay untimed.
 LARGEST_ERROR = 0.3  # Well above what FP8 costs a block's gradient, well below a wrong result.
+COMPILED_VERSIONS = 64  # All the rivals of one case can pass through one function of torch's.
+NOT_REACHED = "not reached"
+RELATIVE_ERROR = "relative error"  # A detail that tables show.
 
 
 @dataclass
@@ -34,7 +40,12 @@ class Measurement:
     spread: float | None = None  # The interquartile range over the median.
     floor: float | None = None
     error: str | None = None
+    skipped: str | None = None  # Why it was not tried.
     details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def key(self) -> RowKey:
+        return self.table, self.case, self.rival
 
 
 class Pool:
@@ -43,16 +54,26 @@ class Pool:
     def __init__(
         self, settings: Settings, *shapes: Sequence[int], dtype: torch.dtype | None = None
     ) -> None:
-        dtype = dtype or settings.dtype
-        one_set = sum(map(math.prod, shapes)) * dtype.itemsize
-        count = max(2, math.ceil(settings.sizes.pool_bytes / one_set))
-        self.sets = [
-            tuple(torch.randn(shape, dtype=dtype, device=settings.device) for shape in shapes)
+        self.settings, self.shapes, self.dtype = settings, shapes, dtype or settings.dtype
+
+    @cached_property
+    def sets(self) -> list[tuple[Tensor, ...]]:
+        """Made at first use, so that a case which does not run takes no memory."""
+        one_set = sum(map(math.prod, self.shapes)) * self.dtype.itemsize
+        count = max(2, math.ceil(self.settings.sizes.pool_bytes / one_set))
+        options = {"dtype": self.dtype, "device": self.settings.device}
+        return [
+            tuple(torch.randn(shape, **options) for shape in self.shapes)
             for _ in range(min(count, 64))  # More only arise where host time is the subject.
         ]
 
     def __getitem__(self, call: int) -> tuple[Tensor, ...]:
         return self.sets[call % len(self.sets)]
+
+
+def describe(error: BaseException) -> str:
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {first_line}"
 
 
 @contextmanager
@@ -63,8 +84,7 @@ def guarded(result: Measurement) -> Iterator[None]:
     except Exception as error:
         print(f"{result.table}, {result.case}, {result.rival} failed:", file=sys.stderr)
         traceback.print_exc(limit=-4)
-        first_line = next(iter(str(error).strip().splitlines()), "")
-        result.value, result.error = None, f"{type(error).__name__}: {first_line}"
+        result.value, result.error = None, describe(error)
 
 
 def synchronize(device: torch.device) -> None:
@@ -85,38 +105,35 @@ class Race:
         self.uses_events = settings.device.type == "cuda" and not host
         self.calls = itertools.count()
         self.steps: dict[str, Step] = {}
+        self.results: dict[str, Measurement] = {}
 
-    def run(
-        self, table: str, case: str, builders: Mapping[str, Callable[[], Step]]
-    ) -> list[Measurement]:
+    def run(self, table: str, case: str, builders: Mapping[str, Builder]) -> list[Measurement]:
         """Each rival's median time for one call. Its step stays in `self.steps` if it works."""
-        torch.compiler.reset()  # Each code object has room for only so many compiled versions.
-        print(f"Measuring: {table}, {case}", file=sys.stderr, flush=True)
-        results = {name: Measurement(table, case, name) for name in builders}
-        lengths = self._warm_up(builders, results)
-        samples: dict[str, list[float]] = {name: [] for name in lengths}
-        names = list(lengths)
-        gc.collect()
-        for _ in range(self.settings.sizes.rounds):
-            for name in names:
-                if results[name].error is None:
-                    with guarded(results[name]):
-                        samples[name].append(self._sample(self.steps[name], lengths[name]))
-            names.reverse()  # Nobody always follows the same rival.
-        for name, times in samples.items():
-            if results[name].error is None:
-                low, median, high = statistics.quantiles(times, method="inclusive")
-                results[name].value, results[name].spread = median, (high - low) / median
-        return list(results.values())
+        self.results = {name: Measurement(table, case, name) for name in builders}
+        entrants = {}
+        for name, build in builders.items():
+            if isinstance(build, str):
+                self.results[name].skipped = build
+            elif self._admits(name):
+                entrants[name] = build
+            else:
+                self.results[name].skipped = NOT_REACHED
+        if entrants:
+            torch.compiler.reset()  # Each code object has room for only so many compiled versions.
+            with torch._dynamo.config.patch(recompile_limit=COMPILED_VERSIONS):
+                self._time(self._warm_up(entrants))
+        return list(self.results.values())
 
-    def _warm_up(
-        self, builders: Mapping[str, Callable[[], Step]], results: dict[str, Measurement]
-    ) -> dict[str, int]:
+    def _admits(self, name: str) -> bool:
+        result = self.results[name]
+        return result.error is None and self.settings.admits(result.key)
+
+    def _warm_up(self, builders: Mapping[str, Callable[[], Step]]) -> dict[str, int]:
         """Returns how many calls make one sample, for each rival that works."""
         lengths, reference = {}, None
-        for name, build in builders.items():
-            with guarded(results[name]):
-                step = build()
+        for name in filter(self._admits, builders):
+            with guarded(self.results[name]):
+                step = builders[name]()
                 for call in reversed(range(WARMUP_CALLS)):
                     output = step(call)
                 if self.checked:
@@ -126,6 +143,20 @@ class Race:
                 lengths[name] = max(1, round(self.settings.sizes.sample_seconds / seconds))
                 self.steps[name] = step
         return lengths
+
+    def _time(self, lengths: dict[str, int]) -> None:
+        samples: dict[str, list[float]] = {name: [] for name in lengths}
+        names = list(lengths)
+        gc.collect()
+        for _ in range(self.settings.sizes.rounds):
+            for name in filter(self._admits, names):
+                with guarded(self.results[name]):
+                    samples[name].append(self._sample(self.steps[name], lengths[name]))
+            names.reverse()  # Nobody always follows the same rival.
+        for name, times in samples.items():
+            if (result := self.results[name]).error is None:
+                low, median, high = statistics.quantiles(times, method="inclusive")
+                result.value, result.spread = median, (high - low) / median
 
     def _sample(self, step: Step, length: int) -> float:
         device = self.settings.device
@@ -147,8 +178,12 @@ class Race:
             step(call)
 
 
+def relative_error(output: Tensor, reference: Tensor) -> float:
+    return ((output.float() - reference.float()).norm() / reference.float().norm()).item()
+
+
 def check_close(output: Tensor, reference: Tensor) -> None:
-    error = ((output.float() - reference.float()).norm() / reference.float().norm()).item()
+    error = relative_error(output, reference)
     if not error <= LARGEST_ERROR:  # Written so that NaN fails.
         raise ArithmeticError(f"the result is off by {error:.2g} of its norm, so it is not timed")
 
@@ -170,8 +205,9 @@ def peak_bytes(step: Step, device: torch.device) -> int:
 
 
 def peak_memory(table: str, case: str, race: Race) -> Iterator[Measurement]:
-    for name, step in race.steps.items():
-        result = Measurement(table, case, name, "B")
-        with guarded(result):
-            result.value = peak_bytes(step, race.settings.device)
+    for name, timed in race.results.items():
+        result = Measurement(table, case, name, "B", error=timed.error, skipped=timed.skipped)
+        if timed.value is not None:
+            with guarded(result):
+                result.value = peak_bytes(race.steps[name], race.settings.device)
         yield result

@@ -8,7 +8,7 @@ from matplotlib.ticker import EngFormatter
 
 from benchmarks.layers import SWEEP
 from benchmarks.measure import Measurement
-from benchmarks.report import by_table, is_known, quantity
+from benchmarks.report import by_table, is_known, outcome, quantity
 from benchmarks.rivals import OURS, TE, TORCHAO
 from benchmarks.settings import Settings
 from benchmarks.targets import speedups_by_width
@@ -21,11 +21,11 @@ def draw_bars(axes: Axes, rows: list[Measurement]) -> None:
     unit = rows[0].unit
     for name in dict.fromkeys(row.rival for row in rows):
         own = [row for row in rows if row.rival == name]
-        failed = any(row.value is None for row in own)
-        total = 0 if failed else sum(row.value for row in own)
+        missing = [row for row in own if row.value is None]
+        total = 0 if missing else sum(row.value for row in own)
         color = next((c for library, c in COLORS.items() if name.startswith(library)), "0.6")
-        bars = axes.barh(name, total, color=color)
-        axes.bar_label(bars, ["failed" if failed else quantity(total, unit)], padding=6, fontsize=8)
+        label = outcome(missing[0]) if missing else quantity(total, unit)
+        axes.bar_label(axes.barh(name, total, color=color), [label], padding=6, fontsize=8)
         if all(is_known(row.floor) for row in own):
             axes.plot(sum(row.floor for row in own), name, "k|", markersize=10)
     axes.invert_yaxis()

@@ -5,17 +5,18 @@ import json
 import math
 import platform
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+from functools import cache
 from typing import Any
 
 import torch
 
 from benchmarks.floors import Ceilings
-from benchmarks.measure import Measurement
+from benchmarks.measure import RELATIVE_ERROR, Measurement
 from benchmarks.rivals import PACKAGES, is_installed
 from benchmarks.settings import Settings
 from benchmarks.targets import ANY_MACHINE, GPU, break_even, speedups_by_width, targets
 
+FIGURES = ("Result", "Over the first", "Spread", "Floor", "Error")
 SCALES = {
     "s": ((1, "s"), (1e-3, "ms"), (1e-6, "µs")),
     "B": ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")),
@@ -49,24 +50,38 @@ def by_table(measurements: list[Measurement]) -> dict[str, list[Measurement]]:
     return tables
 
 
-def cells(row: Measurement, first: Measurement) -> tuple[str, ...]:
-    case = row.case if row is first else ""
+def outcome(row: Measurement) -> str:
+    return (row.skipped or "failed") if row.value is None else quantity(row.value, row.unit)
+
+
+def figures(row: Measurement, first: Measurement) -> tuple[str, ...]:
+    """One for each of FIGURES. `first` is the first row of the case."""
     if row.value is None:
-        return (case, row.rival, "failed", "", "", "")
+        return (outcome(row), "", "", "", "")
     return (
-        case,
-        row.rival,
-        quantity(row.value, row.unit),
+        outcome(row),
         f"{row.value / first.value:.2f}" if first.value else "",
         f"{row.spread:.1%}" if is_known(row.spread) else "",
         quantity(row.floor, row.unit) if is_known(row.floor) else "",
+        f"{row.details[RELATIVE_ERROR]:.2e}" if RELATIVE_ERROR in row.details else "",
     )
+
+
+def line(row: Measurement, first: Measurement) -> str:
+    """A row by itself, for a terminal."""
+    result, *others = figures(row, first)
+    labelled = [f"{name.lower()} {x}" for name, x in zip(FIGURES[1:], others, strict=True) if x]
+    return f"  {row.rival:38}{result:11} {row.error or ', '.join(labelled)}".rstrip()
+
+
+def cells(row: Measurement, first: Measurement) -> tuple[str, ...]:
+    return (row.case if row is first else "", row.rival, *figures(row, first))
 
 
 def measurement_tables(measurements: list[Measurement]) -> Iterator[str]:
     for title, rows in by_table(measurements).items():
         firsts = {row.case: row for row in reversed(rows)}
-        header = ("Case", "Rival", "Result", "Over the first", "Spread", "Floor")
+        header = ("Case", "Rival", *FIGURES)
         yield f"### {title}"
         yield markdown_table(header, [cells(row, firsts[row.case]) for row in rows])
         if errors := [f"    {row.case}, {row.rival}: {row.error}" for row in rows if row.error]:
@@ -100,6 +115,7 @@ def conclusions(measurements: list[Measurement], settings: Settings) -> Iterator
             yield markdown_table(("Ratio", "Target", "Measured", "Verdict", "Eager torchao"), rows)
 
 
+@cache
 def environment(settings: Settings) -> dict[str, str]:
     cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     facts = {"CPU": cpu, "threads": str(torch.get_num_threads()), "torch": torch.__version__}
@@ -122,20 +138,25 @@ def preamble(settings: Settings, ceilings: Ceilings | None) -> Iterator[str]:
         )
 
 
-def as_json(measurements: list[Measurement], settings: Settings, ceilings: Ceilings | None) -> str:
+def as_json(
+    measurements: list[Measurement],
+    judged: list[Measurement],
+    settings: Settings,
+    ceilings: Ceilings | None,
+) -> str:
     def record(value: Any) -> dict[str, Any]:
         """JSON has no NaN."""
-        fields = asdict(value).items()
+        fields = vars(value).items()
         return {k: None if isinstance(v, float) and not is_known(v) else v for k, v in fields}
 
     document = {
         "environment": environment(settings),
         "ceilings": ceilings and record(ceilings),
         "measurements": [record(row) for row in measurements],
-        "break_even_widths": break_even_widths(measurements, settings),
+        "break_even_widths": break_even_widths(judged, settings),
         "targets": [
             record(target) | {"verdict": target.verdict(settings)}
-            for target in targets(measurements, settings)
+            for target in targets(judged, settings)
         ],
     }
     return json.dumps(document, indent=1)

@@ -2,15 +2,16 @@
 
 import copy
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import torchfp8
-from benchmarks.measure import Pool, Step
+from benchmarks.measure import Builder, Pool, Step
 from benchmarks.settings import Settings
 
 UNCONVERTED, OURS, TORCHAO, TE = "unconverted", "torchfp8", "torchao", "Transformer Engine"
@@ -41,34 +42,46 @@ def is_installed(library: str) -> bool:
     return importlib.util.find_spec(PACKAGES[library]) is not None
 
 
-def takes_part(library: str, recipe: str, settings: Settings) -> bool:
-    """Whether a peer is installed, and has kernels for `recipe` on the device."""
-    if not is_installed(library):
-        return False
-    if library == TORCHAO and recipe in COMMON_RECIPES:
-        return True
-    if settings.device.type != "cuda" or recipe not in TE_RECIPES:
-        return False
-    # torchao's block recipes are prototypes, whose autotuning is too slow for a quick run.
-    if library == TORCHAO and (recipe == "delayed" or settings.quick):
-        return False
-    needed = {"blockwise": (9, 0), "mxfp8": (10, 0)}.get(recipe, (8, 9))
-    return torch.cuda.get_device_capability(settings.device) >= needed
+def has_recipe(peer: str, recipe: str) -> bool:
+    return recipe != "delayed" if peer == TORCHAO else recipe in TE_RECIPES
 
 
-def lineup(settings: Settings, *, fuse: bool = False) -> Iterator[Rival]:
-    """Every rival, eager and compiled, with the unconverted one first."""
+def why_absent(rival: Rival, settings: Settings) -> str | None:
+    """What keeps a peer from running here, if anything does."""
+    if rival.library not in PACKAGES:
+        return None
+    if not is_installed(rival.library):
+        return "not installed"
+    if rival.library == TORCHAO and rival.recipe in COMMON_RECIPES:
+        return None
+    needed = {"blockwise": (9, 0), "mxfp8": (10, 0)}.get(rival.recipe, (8, 9))
+    return "needs sm_{}{}".format(*needed) if settings.capability < needed else None
+
+
+def in_both_modes(*rivals: Rival) -> list[Rival]:
+    """Each eager and then compiled, but for Transformer Engine, which breaks the graph."""
+    return [
+        replace(rival, compiled=mode)
+        for rival in rivals
+        for mode in ((False,) if rival.library == TE else (False, True))
+    ]
+
+
+def lineup(settings: Settings, *, fuse: bool = False) -> list[Rival]:
+    """Every rival, with the unconverted one first. That includes peers that cannot run here."""
     eager = [Rival()]
     for recipe in settings.recipes:
         eager.append(Rival(OURS, recipe))
         if fuse:
             eager.append(Rival(OURS, recipe, fuse=True))
-        eager += [Rival(peer, recipe) for peer in PACKAGES if takes_part(peer, recipe, settings)]
-    for rival in eager:
-        yield rival
-        # Compiling is slow, so a quick run compiles only whom the targets name.
-        if rival.library == TORCHAO or (not settings.quick and rival.library != TE):
-            yield replace(rival, compiled=True)
+        eager += [Rival(peer, recipe) for peer in PACKAGES if has_recipe(peer, recipe)]
+    return in_both_modes(*eager)
+
+
+def builders_of(
+    settings: Settings, rivals: Iterable[Rival], build: Callable[[Rival], Step]
+) -> dict[str, Builder]:
+    return {rival.name: why_absent(rival, settings) or partial(build, rival) for rival in rivals}
 
 
 def converted(module: nn.Module, rival: Rival, *, emulate: bool) -> nn.Module:
@@ -133,15 +146,16 @@ def compiled(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
     return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
 
 
+def in_mode(settings: Settings, rival: Rival, function: Callable[..., Any]) -> Callable[..., Any]:
+    return compiled(function, settings.backend) if rival.compiled else function
+
+
 def training_step(
     settings: Settings, module: nn.Module, rival: Rival, pool: Pool, *constants: Tensor
 ) -> Step:
     """Forward and backward over pairs of an input and a gradient. Returns the input's gradient."""
-    if rival.compiled:
-        settings.check_time_to_compile()
     module = converted(module, rival, emulate=settings.device.type == "cpu")
-    forward = compiled(module, settings.backend) if rival.compiled else module
-    return step_of(module, forward, pool, *constants)
+    return step_of(module, in_mode(settings, rival, module), pool, *constants)
 
 
 def step_of(

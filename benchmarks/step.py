@@ -22,8 +22,6 @@ VOCABULARY_PER_WIDTH = 2  # Llama-3-8B has about one width of vocabulary for eac
 
 def whole_step(settings: Settings, model: Llama, rival: Rival) -> tuple[Step, int]:
     """Forward, loss, backward and AdamW; and the bytes that stay between steps."""
-    if rival.compiled:
-        settings.check_time_to_compile()
     model = copy.deepcopy(model)
     model.layers = converted(model.layers, rival, emulate=True)  # All but the output head.
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)

@@ -69,7 +69,7 @@ def worst(ratios: list[float]) -> float:
 def kernel_targets(results: Results) -> Iterator[Target]:
     shares: dict[str, list[float]] = {}
     for row in results.rows(kernels.QUANTIZE):
-        if row.rival != kernels.COPY:
+        if row.rival.startswith(OURS):
             share = row.floor / row.value if row.floor and row.value else math.nan
             shares.setdefault(row.rival.removeprefix(f"{OURS} "), []).append(share)
     for name, by_shape in shares.items():
@@ -83,11 +83,10 @@ def kernel_targets(results: Results) -> Iterator[Target]:
 
 
 def linear_targets(results: Results, settings: Settings) -> Iterator[Target]:
-    subject = "One Linear" if settings.quick else "The four Linears"
     for recipe, bound in (("tensorwise", 1.55), ("delayed", 1.65)):
         if recipe in settings.recipes:
             ratio = results.ratio(layers.LINEARS, Rival(), Rival(OURS, recipe))
-            what = f"{subject}, eager {recipe}: speed over {Rival().name}"
+            what = f"The four Linears, eager {recipe}: speed over {Rival().name}"
             yield Target(GPU, what, ratio, at_least=bound)
 
 
@@ -101,9 +100,9 @@ def block_targets(results: Results, settings: Settings) -> Iterator[Target]:
 
 
 def expert_targets(results: Results) -> Iterator[Target]:
-    ours = next(row.rival for row in results.rows(experts.SWEEP) if row.rival.startswith(OURS))
+    ours = next(row.rival for row in results.rows(experts.LAYER) if row.rival.startswith(OURS))
     what = f"Mixtral's experts, {ours}: speed over {Rival().name}"
-    yield Target(GPU, what, results.ratios(experts.SWEEP, Rival(), ours)[-1], at_least=1.35)
+    yield Target(GPU, what, results.ratios(experts.LAYER, Rival(), ours)[0], at_least=1.35)
 
 
 def any_machine_targets(results: Results) -> Iterator[Target]:
@@ -140,7 +139,7 @@ def targets(measurements: list[Measurement], settings: Settings) -> Iterator[Tar
         yield from linear_targets(results, settings)
     if results.rows(layers.BLOCK):
         yield from block_targets(results, settings)
-    if results.rows(experts.SWEEP):
+    if results.rows(experts.LAYER):
         yield from expert_targets(results)
     if results.rows(portable.QUANTIZE):
         yield from any_machine_targets(results)

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.floors import Ceilings
 from benchmarks.measure import Measurement, guarded
-from benchmarks.rivals import OURS, Rival, compiled, converted, lineup
+from benchmarks.rivals import OURS, Rival, compiled, converted, lineup, why_absent
 from benchmarks.settings import SIZES, Settings, Sizes
 from examples.llama import Block, FeedForward, rotary_table
 from torchfp8._recipe import PRESETS
@@ -213,8 +213,12 @@ def traffic(settings: Settings, _: Ceilings | None) -> Iterator[Measurement]:
             around.value = count_mlp(sizes, rival)
         yield around
     for rival in (rival for rival in lineup(settings, fuse=True) if rival.compiled):
-        launches = Measurement(LAUNCHES, case, rival.name, "launches")
-        moved = Measurement(BYTES, case, rival.name, "B")
+        absent = why_absent(rival, settings)
+        launches = Measurement(LAUNCHES, case, rival.name, "launches", skipped=absent)
+        moved = Measurement(BYTES, case, rival.name, "B", skipped=absent)
+        if absent:
+            yield from (launches, moved)
+            continue
         with guarded(moved):
             costs = count_block(sizes, rival, settings.device)
             launches.details = {name: cost.launches for name, cost in costs.items()}

@@ -2,16 +2,32 @@
 
 import json
 import math
-import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks import kernels, layers, portable, report, rivals, settings, step, targets, traffic
-from benchmarks.__main__ import main
-from benchmarks.floors import Ceilings
-from benchmarks.measure import Measurement, Race, peak_bytes
-from benchmarks.rivals import Rival
+from benchmarks import (
+    experts,
+    grouped_gemm,
+    kernels,
+    layers,
+    loss,
+    mixtures,
+    portable,
+    producers,
+    report,
+    rivals,
+    settings,
+    step,
+    summary,
+    targets,
+    traffic,
+)
+from benchmarks.__main__ import SECTIONS, main
+from benchmarks.floors import Ceilings, operand_scalings
+from benchmarks.measure import RELATIVE_ERROR, Measurement, Pool, Race, peak_bytes, relative_error
+from benchmarks.rivals import PACKAGES, Rival
 from benchmarks.settings import RECIPES, Settings
 from torchfp8 import Recipe, Scaling, quantize
 
@@ -20,8 +36,17 @@ ON_GPU = Settings(torch.device("cuda"), "full")
 SMOKE = Settings(torch.device("cpu"), "smoke")
 
 
-def run(out, device, *options):
-    status = main(["--size", "smoke", "--device", device, "--out", str(out), *options])
+@pytest.fixture(autouse=True)
+def _no_collections(monkeypatch):
+    """They steady a race's times, and would take most of these tests' own."""
+    monkeypatch.setattr("benchmarks.measure.gc", SimpleNamespace(collect=lambda: 0))
+
+
+def run(out, device, *options, plot=False):
+    with pytest.MonkeyPatch.context() as patch:
+        if not plot:
+            patch.setattr("benchmarks.__main__.draw", lambda record: None)
+        status = main(["--size", "smoke", "--device", device, "--out", str(out), *options])
     return status, json.loads((out / "results.json").read_text())
 
 
@@ -29,25 +54,42 @@ def rivals_of(results, table):
     return {row["rival"] for row in results["measurements"] if row["table"] == table}
 
 
-def test_a_quick_run_has_every_recipe_beside_its_rivals(device, tmp_path, monkeypatch):
-    pytest.importorskip("torchao")
-    monkeypatch.setitem(sys.modules, "benchmarks.plot", None)
-    monkeypatch.setattr(settings, "QUICK_SECONDS", 0)
-    status, results = run(tmp_path, device, "--quick")
+def test_every_recipe_runs_and_a_missing_peer_is_stated_in_its_rows(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(rivals, "is_installed", lambda library: False)
+    monkeypatch.setattr(rivals, "compiled", lambda function, backend: function)
+    status, results = run(tmp_path, device, "--section", "quantize", "linears")
     assert status == 0
     ours = {f"torchfp8 {recipe}" for recipe in RECIPES}
-    assert rivals_of(results, layers.LINEARS) >= {"unconverted", "torchao rowwise", *ours}
+    peers = {"torchao rowwise", "torchao mxfp8 compiled", "Transformer Engine delayed"}
+    assert rivals_of(results, layers.LINEARS) >= {"unconverted", *ours, *peers}
+    assert "torchao tensorwise compiled" in rivals_of(results, kernels.QUANTIZE)
+    absent = [row for row in results["measurements"] if row["rival"].startswith((*PACKAGES,))]
     for row in results["measurements"]:
-        if row["rival"].endswith("compiled"):
-            assert "--quick compiles nothing after" in row["error"]
-        else:
-            assert row["value"] > 0 < row["floor"]
+        assert (
+            row["skipped"] == "not installed" if row in absent else row["value"] > 0 < row["floor"]
+        )
+    tables = (tmp_path / "results.md").read_text("utf-8").partition(f"### {kernels.QUANTIZE}")[2]
+    assert tables.count("not installed") == len(absent)
+
+
+@pytest.mark.parametrize("recipe", kernels.TORCHAO_CASTS)
+def test_torchao_is_timed_on_the_same_two_casts(device, recipe):
+    pytest.importorskip("torchao")
+    here = Settings(torch.device(device), "smoke")
+    pool = Pool(here, (32, 48), dtype=torch.bfloat16)
+    theirs = kernels.torchao_quantize_step(here, pool, Rival(rivals.TORCHAO, recipe))(0)
+    ours = kernels.quantize_step(pool, operand_scalings(Recipe.preset(recipe))["input"], False)(0)
+    for index in (0, 2):
+        assert theirs[index].is_contiguous()
+        assert torch.equal(theirs[index].view(torch.uint8), ours[index].view(torch.uint8))
 
 
 def test_the_other_sections_give_tables_json_and_a_plot(device, tmp_path):
     pytest.importorskip("matplotlib")
     sections = ["scaled-mm", "block", "sweep", "host"]
-    status, results = run(tmp_path, device, "--recipe", "tensorwise", "--section", *sections)
+    status, results = run(
+        tmp_path, device, "--recipe", "tensorwise", "--section", *sections, plot=True
+    )
     assert status == 0
     assert "torchfp8 tensorwise fused compiled" in rivals_of(results, layers.BLOCK_MEMORY)
     assert [row for row in results["measurements"] if row["error"]] == []
@@ -58,13 +100,57 @@ def test_the_other_sections_give_tables_json_and_a_plot(device, tmp_path):
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_experts_are_swept_by_their_rows(device, tmp_path, monkeypatch):
-    monkeypatch.setattr("benchmarks.__main__.find_spec", lambda name: None)  # No plot.
+def test_the_experts_have_both_models_widths(device, tmp_path, monkeypatch):
+    full = [each.at(ON_GPU.sizes).case for each in experts.MIXTURES]
+    assert full == [
+        "Mixtral-8x7B, 8 of 4096x14336, 4096 rows each",
+        "Qwen3-30B-A3B, 128 of 2048x768, 1024 rows each",
+    ]
+    monkeypatch.setattr(rivals, "compiled", lambda function, backend: function)
     status, results = run(tmp_path, device, "--section", "experts")
     assert status == 0
-    assert {row["case"] for row in results["measurements"]} == {"16", "32"}
-    assert any(row["rival"].endswith("casts reused") for row in results["measurements"])
+    assert len({row["case"] for row in results["measurements"]}) == 4
+    ours = [name for name in rivals_of(results, experts.LAYER) if name.startswith("torchfp8")]
+    assert {name.split()[-1] for name in ours} > {"compiled", "reused"}
     assert [target["ratio"] > 0 for target in results["targets"]] == [True]
+
+
+def test_each_fused_kernel_runs_beside_its_rival_and_its_floor(device, tmp_path):
+    sections = ["loss", "norms", "activation", "transposes"]
+    status, results = run(tmp_path, device, "--section", *sections)
+    assert status == 0
+    for table in (loss.LOSS, producers.NORMS, producers.ACTIVATION):
+        assert rivals_of(results, table) > {"unconverted", "unconverted compiled"}
+    assert rivals_of(results, kernels.TRANSPOSE) > {"copy", "torch compiled", "torchfp8 mxfp8"}
+    timed = [row for row in results["measurements"] if row["unit"] == "s"]
+    assert all(row["value"] > 0 < row["floor"] for row in timed)
+
+
+def test_grouped_gemms_give_their_error_or_why_they_did_not_run(device):
+    here = Settings(torch.device(device), "smoke")
+    rows = list(grouped_gemm.backward_products(here, Ceilings(1, 1, 1)))
+    assert len(rows) == 3 * 4 * 4
+    for row in rows:
+        if row.rival.startswith(grouped_gemm.TORCH) and here.capability != (9, 0):
+            assert row.skipped == "needs sm_90"
+        else:  # Rounding to bf16 costs 0.002, and rounding an operand again would cost 0.03.
+            assert 0 < row.details[RELATIVE_ERROR] < 0.01
+
+
+@pytest.mark.parametrize("role", ["grad_input", "grad_weight"])
+def test_torchs_grouped_gemm_is_given_the_same_product(role, monkeypatch):
+    real = torch._scaled_grouped_mm
+
+    def model(a, b, a_scale, b_scale, offsets, **options):
+        real(*(x.to("meta") for x in (a, b, a_scale, b_scale, offsets)), **options)  # Its checks.
+        product = torch._grouped_mm(a.float(), b.float(), offsets)
+        stack = product.view(len(offsets), -1, product.shape[-1])
+        scales = a_scale.view(len(offsets), -1, 1) * b_scale.view(len(offsets), 1, -1)
+        return (stack * scales).view_as(product)
+
+    monkeypatch.setattr(torch, "_scaled_grouped_mm", model)
+    gemms = grouped_gemm.Product(SMOKE.device, mixtures.QWEN3.at(SMOKE.sizes), "down", role)
+    assert relative_error(gemms.torchs(False)(0), gemms.expected()) < 1e-6
 
 
 def test_every_any_machine_target_is_measured():
@@ -104,11 +190,24 @@ def test_a_fused_step_peaks_lower():
 
 def test_a_failure_of_ours_sets_the_status_and_loses_nothing_else(tmp_path, monkeypatch):
     monkeypatch.setattr(kernels, "quantize_step", lambda *_: 1 / 0)
-    status, results = run(tmp_path, "cpu", "--quick", "--recipe", "delayed")
+    status, results = run(tmp_path, "cpu", "--section", "quantize", "sweep", "--recipe", "delayed")
     assert status == 1
     failed = {row["table"] for row in results["measurements"] if row["error"]}
     assert failed == {kernels.QUANTIZE}
-    assert rivals_of(results, layers.LINEARS) == {"unconverted", "torchfp8 delayed"}
+    assert rivals_of(results, layers.SWEEP) == {"unconverted", "torchfp8 delayed"}
+
+
+def test_a_section_that_is_cut_short_keeps_its_rows_and_is_not_judged(tmp_path, monkeypatch):
+    def one_of_four(settings, ceilings):
+        for rival in ("unconverted", "torchfp8 tensorwise"):
+            yield Measurement(layers.LINEARS, "qkv", rival, value=1)
+        raise KeyboardInterrupt
+
+    monkeypatch.setitem(SECTIONS, "linears", one_of_four)
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, "cpu", "--section", "linears")
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert (len(results["measurements"]), results["targets"]) == (2, [])
 
 
 def test_a_rival_with_a_wrong_result_is_not_timed(device):
@@ -186,6 +285,19 @@ def test_scaled_mm_is_judged_by_its_geometric_mean_and_its_worst_shape(theirs, v
     assert [target.verdict(ON_GPU) for target in targets.targets(rows, ON_GPU)] == verdicts
 
 
+def test_the_summary_adds_up_cases_and_says_why_a_ratio_is_missing():
+    times = {"unconverted": (1, 15), "torchfp8 delayed": (1, 9), "torchao tensorwise": (2, None)}
+    rows = [
+        Measurement(layers.LINEARS, str(case), rival, value=value)
+        for rival, values in times.items()
+        for case, value in enumerate(values)
+    ]
+    rows.append(Measurement(layers.LINEARS, "0", "unconverted compiled", skipped="not reached"))
+    _, table = summary.ratio_table(rows)
+    cells = [cell.strip() for cell in table.splitlines()[-1].strip("|").split("|")]
+    assert cells == ["Four Linears", "delayed", "10 s", "1.60", "not reached", "failed"]
+
+
 def test_fp8_pays_from_where_it_keeps_winning():
     assert targets.break_even({256: 1.1, 512: 0.9, 1024: 1.2, 2048: 1.5}) == 1024
     assert targets.break_even({256: 1.1, 512: math.nan}) is None
@@ -201,7 +313,12 @@ def test_traffic_counts_a_compiled_blocks_operators(device):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [(["--quick", "--section", "host"], "Leave out"), (["--out", __file__], "cannot write")],
+    [
+        (["--headline=1", "--section", "host"], "Leave out"),
+        (["--headline=0"], "positive number"),
+        (["--jobs=0"], "1 or more"),
+        (["--out", __file__], "cannot write"),
+    ],
 )
 def test_bad_options_are_refused(capsys, options, message):
     with pytest.raises(SystemExit):
