@@ -1,4 +1,5 @@
-# Every target but gpu-check sets up what it needs in $(VENV). See docs/contributing.md.
+# Every target but gpu-check and gpu-tests sets up what it needs in $(VENV).
+# See docs/contributing.md.
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build/dev
@@ -18,7 +19,7 @@ cpp_files = $(shell find csrc tests examples -name build -prune -o -type f \
                     \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print)
 
 .PHONY: demo test bench build build-tests lint tidy format test-cpp test-ptx test-python \
-        test-newest gpu-check gpu-bundle clean
+        test-newest gpu-check gpu-tests gpu-bundle clean
 .NOTPARALLEL:
 
 demo: build
@@ -84,8 +85,11 @@ test-newest:
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py $(ARGS)
 
+gpu-tests:
+	$(PYTHON) scripts/gpu_tests.py $(ARGS)
+
 gpu-bundle: $(VENV)/.base
-	$(in_venv) scripts/gpu_bundle.sh
+	$(in_venv) JOBS=$(JOBS) scripts/gpu_bundle.sh
 
 clean:
 	rm -rf build torchfp8/*.so

@@ -1,5 +1,5 @@
 # host_tests      the tests here on the CPU kernels, and on the CUDA ones through the harness
-# gpu_tests       the same tests on a real GPU; `make gpu-check` runs it
+# gpu_tests       the same tests on a real GPU; `make gpu-tests` runs it
 # algorithm_tests the choice among cuBLASLt's algorithms, with scripted answers
 # operator_tests  the operators' CUDA paths, on CPU tensors
 option(TORCHFP8_TEST_HARNESS "Run the CUDA kernels on the host, which needs Boost.Context" ON)
