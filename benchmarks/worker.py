@@ -136,6 +136,8 @@ def perform(task: Task, connection: Connection) -> None:
 
 
 def serve(connection: Connection, compile_threads: int) -> None:
+    # Under "spawn", a library's locks outlive a killed worker, with a warning after the results.
+    multiprocessing.set_start_method("fork", force=True)
     torch._inductor.config.compile_threads = compile_threads
     # Backward is then compiled with forward. The cache's key holds this, so every worker sets it.
     torch._functorch.config.force_non_lazy_backward_lowering = True
