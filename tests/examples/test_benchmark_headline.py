@@ -126,6 +126,7 @@ def marks_its_calls(path, settings, ceilings):
     return Race(settings).run("table", "case", {"eager": lambda: die, "it compiled": build})
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="dynamo would use CUDA after a fork")
 def test_compiling_ahead_runs_nothing(tmp_path):
     record = Record(SMOKE, tmp_path)
     job = headline.plan(partial(marks_its_calls, tmp_path / "calls"), record)
