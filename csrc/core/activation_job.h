@@ -3,6 +3,8 @@
 // round.
 #pragma once
 
+#include <cmath>
+
 #include "core/producer_job.h"
 
 namespace torchfp8 {
@@ -85,7 +87,7 @@ struct ActivationJob {
   }
 };
 
-// An activation and its derivative at one point. The two functions below have no branch, so that
+// An activation and its derivative at one point. The functions below have no branch, so that
 // loops over them vectorise. `Math` has a device's `decay`, exp(-|x|), and `reciprocal`.
 struct Curve {
   float value;
@@ -93,14 +95,36 @@ struct Curve {
 };
 
 TORCHFP8_INLINE float by_sign(float x, float if_negative, float otherwise) {
+#ifdef __CUDA_ARCH__  // A GPU can predicate the instruction that makes one of the two.
+  return static_cast<int32_t>(to_bits(x)) < 0 ? if_negative : otherwise;
+#else
   const uint32_t negative = 0U - (to_bits(x) >> 31U);
   return from_bits((to_bits(if_negative) & negative) | (to_bits(otherwise) & ~negative));
+#endif
 }
 
 // Every activation is flat past this, and a square that overflowed would make NaN.
 TORCHFP8_INLINE float bounded_square(float x) {
   return from_bits(smaller(to_bits(x * x), to_bits(0x1p14F)));
 }
+
+// x * sigmoid(logit), for a logit that has x's sign and the derivative `rise`.
+template <class Math>
+TORCHFP8_INLINE Curve times_sigmoid(float x, float logit, float rise) {
+  const float decay = Math::decay(logit);
+  const float upper = Math::reciprocal(1 + decay);
+  const float lower = decay * upper;
+  const float open = by_sign(x, lower, upper);
+  return {x * open, open + (x * (lower * upper) * rise)};
+}
+
+// What Logistic gives for SiLU, without its work on the cubic.
+struct Silu {
+  template <class Math>
+  TORCHFP8_INLINE Curve at(float x) const {
+    return times_sigmoid<Math>(x, x, 1);
+  }
+};
 
 // x * sigmoid(linear * x + cubic * x^3), which is both SiLU and GELU's tanh form.
 struct Logistic {
@@ -116,11 +140,7 @@ struct Logistic {
   template <class Math>
   TORCHFP8_INLINE Curve at(float x) const {
     const float square = bounded_square(x);
-    const float decay = Math::decay(x * (linear + (cubic * square)));
-    const float upper = Math::reciprocal(1 + decay);
-    const float lower = decay * upper;
-    const float open = by_sign(x, lower, upper);
-    return {x * open, open + (x * (lower * upper) * (linear + (3 * cubic * square)))};
+    return times_sigmoid<Math>(x, x * (linear + (cubic * square)), linear + (3 * cubic * square));
   }
 };
 
@@ -129,8 +149,14 @@ struct Logistic {
 struct Gaussian {
   template <class Math>
   TORCHFP8_INLINE Curve at(float x) const {
-    const float density = 0.3989422804F * Math::decay(0.5F * bounded_square(x));
-    const float t = Math::reciprocal(1 + (0.2316419F * from_bits(magnitude(x))));
+    return given_bell<Math>(x, Math::decay(0.5F * bounded_square(x)));
+  }
+
+  // `bell` is exp(-x^2 / 2).
+  template <class Math>
+  static TORCHFP8_INLINE Curve given_bell(float x, float bell) {
+    const float density = 0.3989422804F * bell;
+    const float t = Math::reciprocal(1 + (0.2316419F * fabsf(x)));
     const float inner = 1.781477937F + (t * (-1.821255978F + (t * 1.330274429F)));
     const float tail = density * t * (0.319381530F + (t * (-0.356563782F + (t * inner))));
     const float open = by_sign(x, tail, 1 - tail);

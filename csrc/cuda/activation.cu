@@ -1,10 +1,10 @@
 // An MLP's activation, written straight to FP8. A thread block owns 128x128 elements, and a thread
-// holds two patches at most: a third would leave room for only one block on an SM. Backward casts
-// its three results in three turns of one loop, so that the cast's code exists once.
+// a patch of 8x8. The arithmetic loops over a patch's rows, and backward casts its three results in
+// three turns of one loop: unrolled, the code would overflow the instruction cache.
 //
 // Traffic per element, in bf16: forward reads 4 bytes, and writes 2 to save and 1 of the hidden
 // activation. Backward reads 4, and writes both gradients both ways and the hidden columns, 5.
-#include "cuda/activation.cuh"
+#include "cuda/activation_reader.cuh"
 #include "cuda/cast_block.cuh"
 #include "cuda/kernels.h"
 #include "cuda/producer.cuh"
@@ -12,14 +12,14 @@
 namespace torchfp8::cuda {
 namespace {
 
-// With the registers of two blocks, the code for Blackwell would spill.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
-constexpr int kMostBlocksPerSm = 1;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000  // There, two blocks' registers would spill.
+constexpr int kFloat16BlocksPerSm = 1;
 #else
-constexpr int kMostBlocksPerSm = 2;
+constexpr int kFloat16BlocksPerSm = 2;
 #endif
 template <Dtype kDtype>
-constexpr int kActivationBlocksPerSm = kDtype == Dtype::kFloat32 ? 1 : kMostBlocksPerSm;
+constexpr int kActivationBlocksPerSm =
+    kDtype == Dtype::kFloat32 ? 1 : (kDtype == Dtype::kFloat16 ? kFloat16BlocksPerSm : 2);
 
 // The first element of the calling thread's patch.
 struct Corner {
@@ -34,42 +34,57 @@ struct Corner {
                                     : 0) {}
 };
 
-// Zeros outside the matrix, and ones if that is absent.
-template <Dtype kDtype>
-__device__ __forceinline__ Octet<kDtype> load_row(const Matrix& x, const Corner& corner, int i) {
-  Octet<kDtype> row = x.data == nullptr ? ones<kDtype>() : Octet<kDtype>{};
-  if (x.data != nullptr && i < corner.rows) {
-    row = Octet<kDtype>::load(x.data, ((corner.row + i) * x.row_stride) + corner.column);
-  }
-  return row;
-}
-
+// Zeros outside the matrix.
 template <Dtype kDtype>
 __device__ __forceinline__ Patch<kDtype> load_rows(const Matrix& x, const Corner& corner) {
-  Patch<kDtype> patch;
+  Patch<kDtype> patch{};
+  int64_t offset = (corner.row * x.row_stride) + corner.column;
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
-    patch.rows[i] = load_row<kDtype>(x, corner, i);
+  for (int i = 0; i < kOctet; ++i, offset += x.row_stride) {
+    if (i < corner.rows) {
+      patch.rows[i] = Octet<kDtype>::load(x.data, offset);
+    }
   }
   return patch;
 }
 
+// Calls `work(i, row)` for each row, which it may change, in a loop with code for only `kAtOnce`.
+// Registers have no run-time index, so the rows rotate through the first places.
+template <int kAtOnce, Dtype kDtype, class Work>
+__device__ __forceinline__ void for_each_row(Patch<kDtype>& patch, const Work& work) {
+#pragma unroll 1
+  for (int first = 0; first < kOctet; first += kAtOnce) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      work(first + i, patch.rows[i]);
+    }
+    const Patch<kDtype> before = patch;
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      patch.rows[i] = before.rows[(i + kAtOnce) % kOctet];
+    }
+  }
+}
+
 template <Dtype kDtype>
-__device__ __forceinline__ void store_patch(const Patch<kDtype>& patch, const Matrix& shape,
+__device__ __forceinline__ void store_patch(Patch<kDtype> patch, const Matrix& shape,
                                             const ActivationOutput& output, const BlockPlace& at) {
   const Corner corner(shape, at);
   const int64_t count = shape.columns - corner.column;
-  const bool has_vectors = count >= kOctet && (output.width | output.first_column) % kOctet == 0;
-  int64_t offset = (corner.row * output.width) + output.first_column + corner.column;
+  const int64_t offset = (corner.row * output.width) + output.first_column + corner.column;
+  if (count >= kOctet && (output.width | output.first_column) % kOctet == 0) {
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i, offset += output.width) {
-    if (i < corner.rows) {
-      if (has_vectors) {
-        patch.rows[i].store(output.values, offset);
-      } else {
-        patch.rows[i].scatter(output.values, offset, count);
+    for (int i = 0; i < kOctet; ++i) {
+      if (i < corner.rows) {
+        patch.rows[i].store(output.values, offset + (i * output.width));
       }
     }
+  } else {
+    for_each_row<1>(patch, [&](int i, const Octet<kDtype>& row) {
+      if (i < corner.rows) {
+        row.scatter(output.values, offset + (i * output.width), count);
+      }
+    });
   }
 }
 
@@ -120,14 +135,13 @@ __device__ __forceinline__ void save_patch(const Patch<kDtype>& patch, const Mat
   }
   transpose_in_groups(words);
   shared.lines[0].put(patch_across(), patch_down(), words);
-  write_rows<kScaling.format, false>(output.target(shape.rows), patch, at, shared);
+  write_rows<kScaling.format, false>(output.target(shape.rows), patch.with_nan_for_infinity(), at,
+                                     shared);
 }
 
-// Last block first: the kernel before has left the end of its matrix in the L2 cache. Each of
-// backward's turns works its addresses out anew, since keeping them would take registers that there
-// are not.
+// Last block first: the kernel before has left the end of its matrix in the L2 cache.
 __device__ __forceinline__ BlockPlace own_block(unsigned blocks_across) {
-  return BlockPlace::at(anew(gridDim.x - 1 - blockIdx.x), blocks_across);
+  return BlockPlace::at(gridDim.x - 1 - blockIdx.x, blocks_across);
 }
 
 template <Dtype kDtype>
@@ -137,113 +151,112 @@ __global__ void __launch_bounds__(kCastThreads, kActivationBlocksPerSm<kDtype>)
   const Matrix& shape = job.gate.x;
   const BlockPlace at = own_block(blocks_across);
   Patch<kDtype> patch = load_rows<kDtype>(job.gate.x, Corner(shape, at));
-  const Patch<kDtype> up = load_rows<kDtype>(job.up.x, Corner(shape, at));
+  const Patch<kDtype> up =
+      job.up.exists() ? load_rows<kDtype>(job.up.x, Corner(shape, at)) : Patch<kDtype>{};
   save_patch(patch, shape, job.outputs[kOfGate], at, shared);
   save_patch(up, shape, job.outputs[kOfUp], at, shared);
+  with_function(job.activation, [&](const auto& function) {
+    for_each_row<2>(patch, [&](int /*i*/, Octet<kDtype>& row) { row = activated(function, row); });
+  });
+  if (job.up.exists()) {
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
-    patch.rows[i] =
-        Activated<kDtype>(job.activation, Floats::of(patch.rows[i]), Floats::of(up.rows[i]))
-            .hidden();
+    for (int i = 0; i < kOctet; ++i) {
+      patch.rows[i] = patch.rows[i].times(up.rows[i]);
+    }
   }
   write_result(patch, shape, job.outputs[kHidden], at, shared);
 }
 
-__device__ __forceinline__ void prefetch_patch(const Matrix& x, const Corner& corner) {
-  // Four lanes share 64 bytes of a row, and each asks for two of the rows.
-  const int first = patch_across() % 4 * 2;
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    if (x.data != nullptr && first + i < corner.rows) {
-      prefetch_global(address_of(x, corner.row + first + i, corner.column));
-    }
-  }
-}
+// Where backward's results wait for their casts, since three patches would leave registers for
+// only one block on an SM. The first has gone to the registers before a cast needs its place.
+template <Dtype kDtype>
+struct BackwardShared {
+  using Rows = SharedOctets<kDtype, kCastThreads>[kOctet];
 
-__device__ __forceinline__ uint2 load_row_codes(const ActivationInput& input, const Corner& corner,
-                                                int i) {
-  uint2 codes = input.exists() ? uint2{0, 0} : uint2{kCodesOfOne, kCodesOfOne};
-  if (input.exists() && i < corner.rows) {
-    codes = load_codes(codes_of(input, corner.row + i, corner.column));
-  }
-  return codes;
-}
+  union {
+    CastShared cast;
+    Rows first;
+  };
+  // Absent if the device has no room for them. Each result is then computed in its own turn.
+  Rows later[kActivationResults - 1];
 
-// The scales of a patch's eight rows, which lie within the padding. Sixteen threads read the same
-// ones, through the L1 cache: that is no bulk traffic.
-__device__ __forceinline__ Floats load_scales(const ActivationInput& input, const Corner& corner) {
-  struct alignas(16) Aligned : Floats {};
-  if (input.scale == nullptr || corner.rows <= 0) {
-    return Floats::of(ones<Dtype::kFloat32>());
+  __device__ __forceinline__ Rows& rows_of(int result, bool holds_all) {
+    return holds_all && result > 0 ? later[result - 1] : first;
   }
-  const Aligned scales =
-      *reinterpret_cast<const Aligned*>(scale_of(input, corner.row, corner.column));
-  return scales;
-}
+};
 
-// Calls `work(i, activated)` for each of the patch's rows. A row of `codes` has gate's in its first
-// two words and up's in the next two. Inputs in high precision would not fit, and are read anew.
-template <Dtype kDtype, class Work>
-__device__ __forceinline__ void for_each_row(const ActivationJob& job, const Corner& corner,
-                                             const Patch<kDtype>& codes, const Work& work) {
-  const Floats gate_scales = load_scales(job.gate, corner);
-  const Floats up_scales = load_scales(job.up, corner);
-#pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
-    Floats gate;
-    Floats up;
-    if (job.gate.scale != nullptr) {
-      const Octet<kDtype>& row = codes.rows[i];
-      gate = Floats::decoded({row.words[0], row.words[1]}, gate_scales.at[i]);
-      up = Floats::decoded({row.words[2], row.words[3]}, up_scales.at[i]);
+// Leaves the thread's patch of every result in shared memory, or else that of `wanted`.
+template <Dtype kDtype>
+__device__ __forceinline__ void compute_patches(const ActivationJob& job, const Corner& corner,
+                                                int wanted, bool holds_all,
+                                                BackwardShared<kDtype>& shared) {
+  const auto put = [&](int i, const Octet<kDtype>(&rows)[kActivationResults]) {
+    if (holds_all) {
+      shared.first[i].put(rows[kOfGate]);
+      shared.later[0][i].put(rows[kOfUp]);
+      shared.later[1][i].put(rows[kHidden]);
     } else {
-      gate = Floats::of(load_row<kDtype>(job.gate.x, corner, i));
-      up = Floats::of(load_row<kDtype>(job.up.x, corner, i));
+      // Each overwrites the one before, so that no index is left to run time.
+#pragma unroll
+      for (int result = 0; result < kActivationResults; ++result) {
+        if (result <= wanted) {
+          shared.first[i].put(rows[result]);
+        }
+      }
     }
-    work(i, Activated<kDtype>(job.activation, gate, up));
+  };
+  if (corner.rows > 0) {
+    RowReader<kDtype, true> reader(job, corner.row, corner.column, 1);
+    if (corner.rows == kOctet) {
+#pragma unroll
+      for (int i = 1; i < kOctet; ++i) {
+        reader.prefetch(i);
+      }
+    }
+#pragma unroll 1
+    for (int i = 0; i < corner.rows; ++i) {
+      const BackwardInputs inputs = reader.take(i + 1 < corner.rows);
+      Curves curves;
+      with_function(job.activation,
+                    [&](const auto& function) { curves = Curves::of(function, inputs.gate); });
+      put(i, BackwardResults<kDtype>(curves, inputs).of);
+    }
+  }
+#pragma unroll 1
+  for (int i = larger(corner.rows, 0); i < kOctet; ++i) {
+    put(i, {});
   }
 }
 
-// The hidden activation comes first, while the gradient is on its way to the L2 cache. `spare`
-// holds the inputs' codes, and then up's gradient.
+// `written` has a bit for each result that is_written().
 template <Dtype kDtype>
 __global__ void __launch_bounds__(kCastThreads, kActivationBlocksPerSm<kDtype>)
     activation_backward_kernel(const TORCHFP8_GRID_CONSTANT ActivationJob job,
-                               unsigned blocks_across) {
-  TORCHFP8_SHARED(CastShared, shared);
-  const Corner first(job.gate.x, own_block(blocks_across));
-  Patch<kDtype> spare{};
-  if (job.gate.scale != nullptr) {
+                               unsigned blocks_across, unsigned written, bool holds_all) {
+  TORCHFP8_DYNAMIC_SHARED(BackwardShared<kDtype>, shared);
+  const BlockPlace block = own_block(blocks_across);
+  bool is_computed = false;
+#pragma unroll 1
+  for (int result = 0; result < kActivationResults; ++result) {
+    if ((written & (1U << result)) == 0) {
+      continue;
+    }
+    // Each turn works its addresses out anew: keeping them would take registers that there are not.
+    const BlockPlace at{anew(block.down), anew(block.across), block.index};
+    if (!is_computed) {
+      compute_patches(job, Corner(job.gate.x, at), result, holds_all, shared);
+      is_computed = holds_all;
+    }
+    Patch<kDtype> patch;
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
-      const uint2 gate = load_row_codes(job.gate, first, i);
-      const uint2 up = load_row_codes(job.up, first, i);
-      spare.rows[i] = {{gate.x, gate.y, up.x, up.y}};
+      patch.rows[i] = shared.rows_of(result, holds_all)[i].get();
     }
-  } else {
-    prefetch_patch(job.gate.x, first);
-    prefetch_patch(job.up.x, first);
-  }
-  prefetch_patch(job.grad, first);
-#pragma unroll 1
-  for (int turn = job.outputs[kHidden].is_written() ? 0 : 1; turn < kActivationResults; ++turn) {
-    const int result = turn == 0 ? kHidden : turn - 1;
-    const Corner corner(job.gate.x, own_block(blocks_across));
-    Patch<kDtype> patch;
-    if (result == kHidden) {
-      for_each_row(job, corner, spare,
-                   [&](int i, const auto& activated) { patch.rows[i] = activated.hidden(); });
-    } else if (result == kOfGate) {
-      patch = load_rows<kDtype>(job.grad, corner);
-      for_each_row(job, corner, spare, [&](int i, const auto& activated) {
-        spare.rows[i] = activated.grad_up(patch.rows[i]);
-        patch.rows[i] = activated.grad_gate(patch.rows[i]);
-      });
-    } else {
-      patch = spare;
+    __syncthreads();  // Nobody still needs `first`, or what the cast before left there.
+    write_result(patch, job.gate.x, job.outputs[result], at, shared.cast);
+    if (!holds_all) {
+      __syncthreads();
     }
-    write_result(patch, job.gate.x, job.outputs[result], own_block(blocks_across), shared);
-    __syncthreads();
   }
 }
 
@@ -255,10 +268,22 @@ void CudaKernels::activate(const ActivationJob& job) const {
     clear_line_amaxes(output.target(shape.rows), stream_);
   }
   const int64_t across = ceil_div(shape.columns, kBlock);
+  const int64_t blocks = across * ceil_div(shape.rows, kBlock);
   with_dtype(shape.dtype, [&]<Dtype kDtype>() {
-    launch(job.is_backward() ? activation_backward_kernel<kDtype> : activation_kernel<kDtype>,
-           across * ceil_div(shape.rows, kBlock), kCastThreads, stream_, job,
-           static_cast<unsigned>(across));
+    if (!job.is_backward()) {
+      launch(activation_kernel<kDtype>, blocks, kCastThreads, stream_, job,
+             static_cast<unsigned>(across));
+      return;
+    }
+    unsigned written = 0;
+    for (int result = 0; result < kActivationResults; ++result) {
+      written |= job.outputs[result].is_written() ? 1U << result : 0;
+    }
+    using Shared = BackwardShared<kDtype>;
+    const bool holds_all = sizeof(Shared) <= shared_limit();
+    launch_with_shared(activation_backward_kernel<kDtype>, blocks, kCastThreads,
+                       sizeof(Shared) - (holds_all ? 0 : sizeof(Shared::later)), stream_, job,
+                       static_cast<unsigned>(across), written, holds_all);
   });
 }
 

@@ -10,39 +10,24 @@ namespace torchfp8::cuda {
 // One special-function instruction each. expf and a division would take the kernels past what
 // memory can feed.
 struct FastMath {
-  static __device__ __forceinline__ float decay(float x) {
-    return fast_exp2(fabsf(x) * -1.44269504F);
-  }
+  static constexpr float kLog2E = 1.44269504F;
+
+  static __device__ __forceinline__ float decay(float x) { return fast_exp2(fabsf(x) * -kLog2E); }
   static __device__ __forceinline__ float reciprocal(float x) { return fast_reciprocal(x); }
 };
 
-// An absent `up` is read as ones.
-constexpr uint32_t kCodesOfOne = 0x38383838;
+// Gaussian's results in two instructions fewer: fast_exp2 needs no bound on the square.
+struct FastGaussian {
+  template <class Math>
+  __device__ __forceinline__ Curve at(float x) const {
+    return Gaussian::given_bell<Math>(x, fast_exp2(x * x * (-0.5F * Math::kLog2E)));
+  }
+};
 
+// An absent `up` is read as ones.
 template <Dtype kDtype>
 __device__ __forceinline__ Octet<kDtype> ones() {
   return Octet<kDtype>::from({1, 1, 1, 1, 1, 1, 1, 1});
-}
-
-__device__ __forceinline__ const char* address_of(const Matrix& x, int64_t row, int64_t column) {
-  return static_cast<const char*>(x.data) +
-         (((row * x.row_stride) + column) * element_bytes(x.dtype));
-}
-
-__device__ __forceinline__ const char* codes_of(const ActivationInput& input, int64_t row,
-                                                int64_t column) {
-  return static_cast<const char*>(input.x.data) + (row * padded(input.x.columns)) + column;
-}
-
-__device__ __forceinline__ uint2 load_codes(const char* address) {
-  return load_global(reinterpret_cast<const uint2*>(address));
-}
-
-// Where a saved input has the scale of an element. Those of the following rows come next.
-__device__ __forceinline__ const float* scale_of(const ActivationInput& input, int64_t row,
-                                                 int64_t column) {
-  constexpr Scaling kScaling = kSavedScaling;
-  return input.scale + scale_index(kScaling, {input.x.rows, input.x.columns}, row, column / kBlock);
 }
 
 struct Floats {
@@ -63,64 +48,94 @@ struct Floats {
 #pragma unroll
     for (int i = 0; i < kOctet; i += 2) {
       const uint32_t word = i < 4 ? codes.x : codes.y;
-      const float2 pair = decode_pair(i % 4 == 0 ? word : word >> 16U, Format::kE4M3);
+      const float2 pair = decode_pair(i % 4 == 0 ? word : high_half(word), Format::kE4M3);
       values.at[i] = pair.x * scale;
       values.at[i + 1] = pair.y * scale;
     }
     return values;
   }
-};
 
-// The compiler drops whatever a kernel does not ask for.
-template <Dtype kDtype>
-class Activated {
- public:
-  __device__ __forceinline__ Activated(Activation activation, const Floats& gate, const Floats& up)
-      : up_(up) {
-    if (activation == Activation::kGelu) {
-      evaluate(Gaussian{}, gate);
-    } else {
-      evaluate(Logistic::of(activation), gate);
-    }
-  }
-
-  __device__ __forceinline__ Octet<kDtype> hidden() const {
-    return product(Floats::of(Octet<kDtype>::from(value_.at)), up_);
-  }
-  __device__ __forceinline__ Octet<kDtype> grad_up(const Octet<kDtype>& grad) const {
-    return product(Floats::of(grad), value_);
-  }
-  __device__ __forceinline__ Octet<kDtype> grad_gate(const Octet<kDtype>& grad) const {
-    Floats lifted;
+  __device__ __forceinline__ Floats operator*(const Floats& other) const {
+    Floats product;
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
-      lifted.at[i] = grad[i] * up_.at[i];
+      product.at[i] = at[i] * other.at[i];
     }
-    return product(lifted, slope_);
+    return product;
   }
+};
 
- private:
+// Calls `work(function)` so that each activation has code of its own.
+template <class Work>
+__device__ __forceinline__ void with_function(Activation activation, const Work& work) {
+  if (activation == Activation::kSilu) {
+    work(Silu{});
+  } else if (activation == Activation::kGeluTanh) {
+    work(Logistic::of(Activation::kGeluTanh));
+  } else {
+    work(FastGaussian{});
+  }
+}
+
+// Forward's hidden activation is this, times up.
+template <class Function, Dtype kDtype>
+__device__ __forceinline__ Octet<kDtype> activated(const Function& function,
+                                                   const Octet<kDtype>& gate) {
+  float values[kOctet];
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) {
+    values[i] = function.template at<FastMath>(gate[i]).value;
+  }
+  return Octet<kDtype>::from(values);
+}
+
+struct Curves {
+  Floats value;
+  Floats slope;
+
   template <class Function>
-  __device__ __forceinline__ void evaluate(const Function& function, const Floats& gate) {
+  static __device__ __forceinline__ Curves of(const Function& function, const Floats& gate) {
+    Curves curves;
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
       const Curve curve = function.template at<FastMath>(gate.at[i]);
-      value_.at[i] = curve.value;
-      slope_.at[i] = curve.slope;
+      curves.value.at[i] = curve.value;
+      curves.slope.at[i] = curve.slope;
+    }
+    return curves;
+  }
+};
+
+struct BackwardInputs {
+  Floats gate;
+  Floats up;
+  Floats grad;
+};
+
+// `kMagnitudes` drops their signs, which costs nothing while they are rounded.
+template <Dtype kDtype, bool kMagnitudes = false>
+struct BackwardResults {
+  Octet<kDtype> of[kActivationResults];
+
+  __device__ __forceinline__ BackwardResults(const Curves& curves, const BackwardInputs& inputs) {
+    const auto& [value, slope] = curves;
+    of[kOfGate] = rounded(inputs.grad * inputs.up * slope);
+    of[kOfUp] = rounded(inputs.grad * value);
+    if constexpr (kDtype == Dtype::kFloat16) {  // It lacks the range of a code times its scale.
+      of[kHidden] = rounded(Floats::of(rounded(value)) * inputs.up);
+    } else {
+      of[kHidden] = rounded(value).times(rounded(inputs.up));
     }
   }
 
-  static __device__ __forceinline__ Octet<kDtype> product(Floats a, const Floats& b) {
+ private:
+  static __device__ __forceinline__ Octet<kDtype> rounded(Floats values) {
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      a.at[i] *= b.at[i];
+    for (float& each : values.at) {
+      each = kMagnitudes ? fabsf(each) : each;
     }
-    return Octet<kDtype>::from(a.at);
+    return Octet<kDtype>::from(values.at);
   }
-
-  Floats up_;
-  Floats value_;
-  Floats slope_;
 };
 
 }  // namespace torchfp8::cuda

@@ -3,7 +3,7 @@
 // owns 256 columns and every `phases`-th row of them; a lane owns eight columns.
 // Traffic per element, in bf16: 4 bytes read, forward and backward; nothing if the amaxes are
 // known.
-#include "cuda/activation.cuh"
+#include "cuda/activation_reader.cuh"
 #include "cuda/kernels.h"
 #include "cuda/producer.cuh"
 
@@ -13,6 +13,12 @@ namespace {
 constexpr int kMeasureThreads = 256;
 constexpr int kWarpsInGrid = kAmaxCandidates * kMeasureThreads / kWarp;
 constexpr int kWarpColumns = kWarp * kOctet;
+// In bf16, these rows of two blocks are 64 KiB in flight for each SM. An H100's share of 3 TB/s
+// takes 23 KB for each microsecond of latency.
+constexpr int kRowsAhead = 4;
+
+template <bool kBackward>
+constexpr int kFirstResult = kBackward ? kOfGate : kHidden;
 
 struct Division {
   int bands;   // Of kWarpColumns columns.
@@ -30,7 +36,9 @@ struct Division {
   template <class Work>
   __device__ __forceinline__ void for_each_task(const Work& work) const {
     const int thread = static_cast<int>((blockIdx.x * kMeasureThreads) + threadIdx.x);
-    for (int task = thread / kWarp; task < bands * phases; task += kWarpsInGrid) {
+    // From a reduction, so that the compiler knows that the lanes take the same branches.
+    const auto warp = static_cast<int>(warp_max(thread / kWarp));
+    for (int task = warp; task < bands * phases; task += kWarpsInGrid) {
       work(task / bands,
            (int64_t{task % bands} * kWarpColumns) + (int64_t{thread % kWarp} * kOctet));
     }
@@ -41,95 +49,93 @@ struct MeasureShared {
   BlockMax<kMeasureThreads> of_result[kActivationResults];
 };
 
-// Walks down eight columns of an input, `step` rows at a time. Right of the matrix it gives zeros,
-// and for an absent input ones. Codes take two words of an octet, and their scale a third.
-template <Dtype kDtype, bool kMayBeAbsent = false>
-class Walker {
+// The rows' amaxes, for the results that a direction has. Lane r keeps the address for result r, so
+// one atomic instruction serves them all.
+template <bool kBackward>
+class RowAmaxes {
  public:
-  __device__ __forceinline__ Walker(const ActivationInput& input, bool is_fp8, int64_t row,
-                                    int64_t column, int step)
-      : is_fp8_(is_fp8), reads_(input.exists() && column < input.x.columns) {
-    if (kMayBeAbsent && !input.exists()) {
-      idle_ = is_fp8 ? Octet<kDtype>{{kCodesOfOne, kCodesOfOne, to_bits(1.0F)}} : ones<kDtype>();
+  __device__ __forceinline__ explicit RowAmaxes(const ActivationJob& job) {
+    const int lane = static_cast<int>(threadIdx.x) % kWarp;
+    if (lane >= kFirstResult<kBackward> && lane < kActivationResults) {
+      lines_ = reinterpret_cast<uint32_t*>(job.outputs[lane].report.lines);
     }
-    if (reads_ && is_fp8) {
-      next_ = codes_of(input, row, column);
-      step_ = step * padded(input.x.columns);
-      scales_ = scale_of(input, 0, column);
-    } else if (reads_) {
-      next_ = address_of(input.x, row, column);
-      step_ = step * input.x.row_stride * element_bytes(kDtype);
+#pragma unroll
+    for (int result = kFirstResult<kBackward>; result < kActivationResults; ++result) {
+      wanted_ += job.outputs[result].report.lines != nullptr ? 1 : 0;
     }
+    wanted_ = anew(wanted_);  // Or the compiler reads the pointers again for each row.
   }
 
-  // `row` is the one whose turn it is, and `exists` whether the matrix has it.
-  __device__ __forceinline__ Octet<kDtype> load(int64_t row, bool exists) {
-    Octet<kDtype> octet = idle_;
-    if (reads_ && exists) {
-      if (is_fp8_) {
-        const uint2 codes = load_codes(next_);
-        octet.words[0] = codes.x;
-        octet.words[1] = codes.y;
-        octet.words[2] = to_bits(scales_[row]);
-      } else {
-        octet = Octet<kDtype>::load(next_, 0);
-      }
+  // The whole warp calls this together.
+  template <Dtype kDtype>
+  __device__ __forceinline__ void add(int row, const Octet<kDtype> (&results)[kActivationResults]) {
+    if (wanted_ == 0) {
+      return;
     }
-    next_ += step_;
-    return octet;
-  }
-
-  __device__ __forceinline__ Floats values(const Octet<kDtype>& octet) const {
-    return is_fp8_ ? Floats::decoded({octet.words[0], octet.words[1]}, from_bits(octet.words[2]))
-                   : Floats::of(octet);
+    uint32_t own = 0;
+#pragma unroll
+    for (int result = kFirstResult<kBackward>; result < kActivationResults; ++result) {
+      const uint32_t amax = warp_max(results[result].template amax<!kBackward>());
+      own = result == kFirstResult<kBackward> || is_lane(result) ? amax : own;
+    }
+    if (lines_ != nullptr) {
+      atomicMax(lines_ + row, own);
+    }
   }
 
  private:
-  bool is_fp8_;
-  bool reads_;
-  Octet<kDtype> idle_{};
-  const char* next_ = nullptr;
-  int64_t step_ = 0;
-  const float* scales_ = nullptr;
+  static __device__ __forceinline__ bool is_lane(unsigned lane) {
+    return threadIdx.x % kWarp == lane;
+  }
+
+  unsigned wanted_ = 0;
+  uint32_t* lines_ = nullptr;
 };
 
 // Raises `amaxes` by one strip, from `row` down.
 template <Dtype kDtype, bool kBackward>
-__device__ __forceinline__ void measure_strip(const ActivationJob& job, int64_t row, int64_t column,
+__device__ __forceinline__ void measure_strip(const ActivationJob& job, int row, int64_t column,
                                               int step, uint32_t (&amaxes)[kActivationResults]) {
-  constexpr int kRowsInFlight = kBackward || kDtype == Dtype::kFloat32 ? 1 : 2;
+  constexpr int kFirst = kFirstResult<kBackward>;
   const Matrix& shape = job.gate.x;
-  const bool is_fp8 = kBackward && job.gate.scale != nullptr;
-  Walker<kDtype> gates(job.gate, is_fp8, row, column, step);
-  Walker<kDtype, true> ups(job.up, is_fp8, row, column, step);
-  Walker<kDtype> grads({job.grad}, false, row, column, step);
+  // Lanes to the right of the matrix repeat its last columns, which changes no row's amax.
+  RowReader<kDtype, kBackward> reader(job, row, smaller(column, (shape.columns - 1) & -kOctet),
+                                      step);
+  RowAmaxes<kBackward> of_rows(job);
   Reporter<kDtype> reporters[kActivationResults];
-#pragma unroll 1
-  for (; row < shape.rows; row += int64_t{kRowsInFlight} * step) {
-    Octet<kDtype> loaded[kRowsInFlight][3];
+  const auto add = [&](const Octet<kDtype>(&results)[kActivationResults]) {
 #pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) {
-      const int64_t own = row + (int64_t{i} * step);
-      const bool exists = i == 0 || own < shape.rows;
-      loaded[i][0] = gates.load(own, exists);
-      loaded[i][1] = ups.load(own, exists);
-      loaded[i][2] = grads.load(own, kBackward && exists);
+    for (int result = kFirst; result < kActivationResults; ++result) {
+      reporters[result].of_columns.template raise_to</*kHasSigns=*/!kBackward>(results[result]);
     }
-#pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) {
-      // Past the last row the results are zeros, which may as well count for the first.
-      const int64_t own = row + (int64_t{i} * step) < shape.rows ? row + (int64_t{i} * step) : row;
-      const auto& [gate, up, grad] = loaded[i];
-      const Activated<kDtype> activated(job.activation, gates.values(gate), ups.values(up));
-      reporters[kHidden].add(job.outputs[kHidden].report, own, activated.hidden());
+    of_rows.add(row, results);
+  };
+  const auto rows = static_cast<int>(shape.rows);  // They fit an int, since a GEMM's sides do.
+#pragma unroll 1
+  for (int ahead = 1; ahead < kRowsAhead && row < rows - (ahead * step); ++ahead) {
+    reader.prefetch(ahead);
+  }
+  with_function(job.activation, [&](const auto& function) {
+#pragma unroll 1
+    for (;; row += step) {
+      if (row < rows - (kRowsAhead * step)) {
+        reader.prefetch(kRowsAhead);
+      }
+      const bool has_next = row < rows - step;
+      const auto inputs = reader.take(has_next);
       if constexpr (kBackward) {
-        reporters[kOfGate].add(job.outputs[kOfGate].report, own, activated.grad_gate(grad));
-        reporters[kOfUp].add(job.outputs[kOfUp].report, own, activated.grad_up(grad));
+        add(BackwardResults<kDtype, /*kMagnitudes=*/true>(Curves::of(function, inputs.gate), inputs)
+                .of);
+      } else {
+        add({{}, {}, activated(function, inputs.gate).times(inputs.up)});
+      }
+      if (!has_next) {
+        break;
       }
     }
-  }
+  });
 #pragma unroll
-  for (int result = kBackward ? kOfGate : kHidden; result < kActivationResults; ++result) {
+  for (int result = kFirst; result < kActivationResults; ++result) {
     const ActivationOutput& output = job.outputs[result];
     const Strip<kDtype> strip{shape.rows, output.first_column + shape.columns,
                               output.first_column + column};
@@ -137,15 +143,15 @@ __device__ __forceinline__ void measure_strip(const ActivationJob& job, int64_t 
   }
 }
 
-// The grid's 512 blocks pass through an H100's 132 SMs in two nearly full waves.
+// The grid's 512 blocks pass through an H100's 132 SMs in one or two nearly full waves.
 template <Dtype kDtype, bool kBackward>
-__global__ void __launch_bounds__(kMeasureThreads, 2)
+__global__ void __launch_bounds__(kMeasureThreads, kBackward || kDtype == Dtype::kFloat32 ? 2 : 4)
     activation_amax_kernel(const TORCHFP8_GRID_CONSTANT ActivationJob job,
                            const Division division) {
   TORCHFP8_SHARED(MeasureShared, shared);
   uint32_t amaxes[kActivationResults] = {};
   if (!job.is_known()) {
-    division.for_each_task([&](int64_t row, int64_t column) {
+    division.for_each_task([&](int row, int64_t column) {
       measure_strip<kDtype, kBackward>(job, row, column, division.phases, amaxes);
     });
   }

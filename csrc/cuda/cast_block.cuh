@@ -23,6 +23,14 @@ constexpr int kCastBlocksPerSm = 3;
 [[maybe_unused]] constexpr int kCastBlocksPerSm = 2;  // The harness has no launch bounds.
 #endif
 
+// How far the loop over a line's runs is unrolled. Each choice spills registers on the other's
+// GPUs.
+#if __CUDA_ARCH__ >= 1000
+constexpr int kRunsAtOnce = 1;
+#else
+[[maybe_unused]] constexpr int kRunsAtOnce = kBlock / 32;
+#endif
+
 struct CastShared {
   LineTable lines[2];  // rows, columns
   union {
@@ -78,6 +86,18 @@ struct Line {
   int64_t depth;
 };
 
+// An MX scale is its multiplier's reciprocal. NaN's exponent, 255, wraps around to itself.
+__device__ __forceinline__ uint32_t with_next_mx_scale(uint32_t exponents, uint32_t multiplier) {
+  return (exponents >> 8U) | ((254U - encode_e8m0(from_bits(multiplier))) << 24U);
+}
+
+__device__ __forceinline__ void post_mx_scales(const Line& line, uint32_t exponents,
+                                               CastShared& shared) {
+  constexpr Scaling kMx{.tile = {.rows = 1, .columns = 32}, .rounding = Rounding::kE8M0};
+  const int64_t byte = scale_index(kMx, {kBlock, kBlock}, line.local, 0);
+  shared.mx_scales[line.side][byte / sizeof(uint32_t)] = exponents;
+}
+
 // With the tile a constant, only its own layout's arithmetic is compiled.
 template <int kTileRows, int kTileColumns>
 __device__ __forceinline__ void settle_runs(const Orientation& given, const Line& line,
@@ -91,11 +111,7 @@ __device__ __forceinline__ void settle_runs(const Orientation& given, const Line
   }
   uint32_t exponents = 0;
   LineTable& table = shared.lines[line.side];
-#if __CUDA_ARCH__ >= 1000  // Each form spills registers on the other's GPUs.
-#pragma unroll 1
-#else
-#pragma unroll
-#endif
+#pragma unroll kRunsAtOnce
   for (int first = 0; first < kPatches; first += kPatchesPerRun) {
     uint32_t amax = 0;
     if constexpr (kTile.is_tensor()) {
@@ -121,13 +137,36 @@ __device__ __forceinline__ void settle_runs(const Orientation& given, const Line
     for (int i = 0; i < kPatchesPerRun; ++i) {
       table.at(first + i, line.local) = multiplier;
     }
-    // An MX scale is its multiplier's reciprocal. NaN's exponent, 255, wraps around to itself.
-    exponents = (exponents >> 8U) | ((254U - encode_e8m0(from_bits(multiplier))) << 24U);
+    exponents = with_next_mx_scale(exponents, multiplier);
   }
   if (side.scaling.is_mx()) {
-    const int64_t byte = scale_index(side.scaling, {kBlock, kBlock}, line.local, 0);
-    shared.mx_scales[line.side][byte / sizeof(uint32_t)] = exponents;
+    post_mx_scales(line, exponents, shared);
   }
+}
+
+// What settle_runs does for MXFP8 as the preset has it: measured, rounded up, and with no amax to
+// report. That needs no division and no place in a matrix, and so a third of the instructions.
+__device__ __forceinline__ void settle_mx_runs(Format format, const Line& line,
+                                               CastShared& shared) {
+  const Scaling scaling{.format = format, .rounding = Rounding::kE8M0};
+  constexpr int kPatchesPerRun = 32 / kOctet;
+  LineTable& table = shared.lines[line.side];
+  uint32_t exponents = 0;
+#pragma unroll kRunsAtOnce
+  for (int first = 0; first < kPatches; first += kPatchesPerRun) {
+    uint32_t amax = 0;
+#pragma unroll
+    for (int i = 0; i < kPatchesPerRun; ++i) {
+      amax = larger(amax, table.at(first + i, line.local));
+    }
+    const uint32_t multiplier = to_bits(factors_for(amax, scaling).multiplier);
+#pragma unroll
+    for (int i = 0; i < kPatchesPerRun; ++i) {
+      table.at(first + i, line.local) = multiplier;
+    }
+    exponents = with_next_mx_scale(exponents, multiplier);
+  }
+  post_mx_scales(line, exponents, shared);
 }
 
 // Step 2.
@@ -147,7 +186,10 @@ __device__ __forceinline__ void settle_line(const CastTarget& target, const Bloc
                   .index = (int64_t{is_column ? at.across : at.down} * kBlock) | local,
                   .depth = int64_t{is_column ? at.down : at.across} * kBlock};
   const Tile tile = side.scaling.tile;
-  if (tile.is_tensor()) {
+  if (tile.columns == 32 && side.scaling.rounding == Rounding::kE8M0 && side.measures() &&
+      side.tile_amax == nullptr) {
+    settle_mx_runs(side.scaling.format, line, shared);
+  } else if (tile.is_tensor()) {
     settle_runs<0, 0>(side, line, shared);
   } else if (tile.is_row()) {
     settle_runs<1, 0>(side, line, shared);
@@ -175,6 +217,7 @@ __device__ __forceinline__ void write_mx_scales(const CastTarget& target, const 
   }
 }
 
+// This and stage_columns take a patch with NaN for infinity, and so give what `scaled` does.
 template <Format kFormat, bool kEndsAnywhere, Dtype kDtype>
 __device__ __forceinline__ void write_rows(const CastTarget& target, const Patch<kDtype>& patch,
                                            const BlockPlace& at, const CastShared& shared) {
@@ -185,15 +228,16 @@ __device__ __forceinline__ void write_rows(const CastTarget& target, const Patch
   const bool inside = row < padded(target.height) && column < pitch;
   const int64_t rows_left = kEndsAnywhere ? target.rows_written - row : kOctet;
   const auto multipliers = shared.lines[0].get(patch_across(), patch_down());
+  int64_t offset = (row * pitch) + column;
 #pragma unroll
-  for (int i = 0; i < kOctet; i += 2) {
+  for (int i = 0; i < kOctet; i += 2, offset += 2 * pitch) {
     uint2 codes[2];
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
       float values[kOctet];
 #pragma unroll
       for (int j = 0; j < kOctet; ++j) {
-        values[j] = scaled(patch.rows[i + k][j], multipliers[i + k]);
+        values[j] = patch.rows[i + k][j] * multipliers[i + k];
       }
       codes[k] = encode_octet<kFormat>(values);
     }
@@ -203,7 +247,7 @@ __device__ __forceinline__ void write_rows(const CastTarget& target, const Patch
     const uint2 left = odd ? got : codes[0];
     const uint2 right = odd ? codes[1] : got;
     if (inside && i < rows_left) {
-      store_global(reinterpret_cast<uint4*>(target.rows.data + ((row + i) * pitch) + column),
+      store_global(reinterpret_cast<uint4*>(target.rows.data + offset),
                    uint4{left.x, left.y, right.x, right.y});
     }
   }
@@ -219,7 +263,7 @@ __device__ __forceinline__ void stage_columns(const Patch<kDtype>& patch, CastSh
     float values[kOctet];
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
-      values[i] = scaled(patch.rows[i][j], multipliers[j]);
+      values[i] = patch.rows[i][j] * multipliers[j];
     }
     reinterpret_cast<uint2*>(shared.staged[line])[patch_down() ^ patch_across()] =
         encode_octet<kFormat>(values);
@@ -229,13 +273,13 @@ __device__ __forceinline__ void stage_columns(const Patch<kDtype>& patch, CastSh
 __device__ __forceinline__ void write_columns(const CastTarget& target, const BlockPlace& at,
                                               const CastShared& shared) {
   constexpr int kLinesAtOnce = kCastThreads / kVectorsPerLine;
-  const int vector = static_cast<int>(threadIdx.x) % kVectorsPerLine;
+  const unsigned vector = threadIdx.x % kVectorsPerLine;
   const int64_t pitch = target.columns_pitch;
   const int64_t depth = at.first_row() + (int64_t{vector} * kPadding);
 #pragma unroll
   for (int first = 0; first < kBlock; first += kLinesAtOnce) {
-    const int local = first + (static_cast<int>(threadIdx.x) / kVectorsPerLine);
-    const int patch = local / kOctet;
+    const unsigned local = first + (threadIdx.x / kVectorsPerLine);
+    const unsigned patch = local / kOctet;
     const uint4 v = reinterpret_cast<const uint4*>(shared.staged[local])[vector ^ (patch / 2)];
     const int64_t line = at.first_column() + local;
     if (line < padded(target.width) && depth < padded(target.height)) {
@@ -262,6 +306,7 @@ __device__ __forceinline__ void cast_block(const Patch<kDtype>& patch, const Cas
   if (target.column_sums != nullptr) {
     post_sums(patch, shared);
   }
+  const Patch<kDtype> marked = patch.with_nan_for_infinity();
   __syncthreads();
 
   if (target.block_amax != nullptr && threadIdx.x == 0) {
@@ -282,16 +327,16 @@ __device__ __forceinline__ void cast_block(const Patch<kDtype>& patch, const Cas
   write_mx_scales(target, at, shared);
   if (target.rows.data != nullptr) {
     if (target.rows.scaling.format == Format::kE4M3) {
-      write_rows<Format::kE4M3, kEndsAnywhere>(target, patch, at, shared);
+      write_rows<Format::kE4M3, kEndsAnywhere>(target, marked, at, shared);
     } else {
-      write_rows<Format::kE5M2, kEndsAnywhere>(target, patch, at, shared);
+      write_rows<Format::kE5M2, kEndsAnywhere>(target, marked, at, shared);
     }
   }
   if (target.columns.data != nullptr) {
     if (target.columns.scaling.format == Format::kE4M3) {
-      stage_columns<Format::kE4M3>(patch, shared);
+      stage_columns<Format::kE4M3>(marked, shared);
     } else {
-      stage_columns<Format::kE5M2>(patch, shared);
+      stage_columns<Format::kE5M2>(marked, shared);
     }
     __syncthreads();
     write_columns(target, at, shared);

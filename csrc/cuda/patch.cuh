@@ -11,6 +11,15 @@ constexpr int kCastThreads = kPatches * kPatches;
 template <Dtype kDtype>
 struct Patch {
   Octet<kDtype> rows[kOctet];
+
+  __device__ __forceinline__ Patch with_nan_for_infinity() const {
+    Patch result;
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      result.rows[i] = rows[i].with_nan_for_infinity();
+    }
+    return result;
+  }
 };
 
 // The position of the calling thread's patch in its block.

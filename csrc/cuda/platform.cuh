@@ -16,8 +16,12 @@
 #include <stdexcept>
 #include <string>
 
-// A kernel has one such declaration at most.
+// A kernel has one of these two declarations at most. The second is for more than 48 KiB, and has
+// only as many of the type's first bytes as launch_with_shared gives it.
 #define TORCHFP8_SHARED(Type, name) __shared__ Type name
+#define TORCHFP8_DYNAMIC_SHARED(Type, name) \
+  extern __shared__ uint4 dynamic_shared[]; \
+  Type& name = *reinterpret_cast<Type*>(dynamic_shared)
 #define TORCHFP8_GRID_CONSTANT __grid_constant__
 
 namespace torchfp8::cuda {
@@ -45,6 +49,11 @@ __device__ __forceinline__ unsigned anew(unsigned value) {
   return value;
 }
 
+__device__ __forceinline__ int64_t anew(int64_t value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
 // These two are within 2 units in the last place, and take subnormals for zero.
 __device__ __forceinline__ float fast_exp2(float x) {
   float result = 0;
@@ -56,6 +65,33 @@ __device__ __forceinline__ float fast_reciprocal(float x) {
   float result = 0;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
+}
+
+// word >> 16, in a form that a conversion takes as its operand, with no shift.
+__device__ __forceinline__ uint16_t high_half(uint32_t word) {
+  uint16_t high = 0;
+  asm("{ .reg .b16 low; mov.b32 {low, %0}, %1; }" : "=h"(high) : "r"(word));
+  return high;
+}
+
+// a * b + c for both halves of the words, with one rounding. Around CUDA's types for such pairs,
+// the compiler splits the words and joins them again.
+__device__ __forceinline__ uint32_t fma_bfloat16x2(uint32_t a, uint32_t b, uint32_t c) {
+#if __CUDA_ARCH__ >= 800
+  asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+#else
+  const auto fma_at = [&](unsigned shift) -> uint32_t {
+    const auto half = [&](uint32_t word) { return __uint_as_float(word >> shift << 16U); };
+    return __bfloat16_as_ushort(__float2bfloat16_rn(fmaf(half(a), half(b), half(c))));
+  };
+  return fma_at(0) | (fma_at(16) << 16U);
+#endif
+}
+
+__device__ __forceinline__ uint32_t fma_float16x2(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
 }
 
 // The whole warp calls this together.
@@ -80,15 +116,38 @@ inline void check(cudaError_t status, const char* action) {
   }
 }
 
+constexpr size_t kDefaultSharedLimit = size_t{48} << 10U;
+
+// The most shared memory that the current device gives a block.
+inline size_t shared_limit() {
+  int device = 0;
+  int bytes = 0;
+  check(cudaGetDevice(&device), "find the current device");
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+        "read the device's shared memory");
+  return bytes;
+}
+
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, cudaStream_t stream,
-            const Arguments&... arguments) {
+void launch_with_shared(void (*kernel)(Parameters...), int64_t blocks, int threads,
+                        size_t shared_bytes, cudaStream_t stream, const Arguments&... arguments) {
   if (blocks > std::numeric_limits<int32_t>::max()) {
     throw std::invalid_argument("torchfp8: a tensor needs " + std::to_string(blocks) +
                                 " thread blocks, more than a CUDA grid has. Split the tensor.");
   }
-  kernel<<<static_cast<unsigned>(blocks), threads, 0, stream>>>(arguments...);
+  if (shared_bytes > kDefaultSharedLimit) {  // To the most, since host threads share the setting.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               static_cast<int>(shared_limit())),
+          "raise a kernel's limit of shared memory");
+  }
+  kernel<<<static_cast<unsigned>(blocks), threads, shared_bytes, stream>>>(arguments...);
   check(cudaGetLastError(), "launch a kernel");
+}
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, cudaStream_t stream,
+            const Arguments&... arguments) {
+  launch_with_shared(kernel, blocks, threads, 0, stream, arguments...);
 }
 
 inline void clear(void* address, size_t bytes, cudaStream_t stream) {

@@ -47,6 +47,37 @@ struct Octet {
     return octet;
   }
 
+  // a * b + c for the elements of three words.
+  static __device__ __forceinline__ uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+    if constexpr (kDtype == Dtype::kFloat32) {
+      return to_bits(fmaf(from_bits(a), from_bits(b), from_bits(c)));
+    } else {
+      return kDtype == Dtype::kBFloat16 ? fma_bfloat16x2(a, b, c) : fma_float16x2(a, b, c);
+    }
+  }
+
+  // The rounded products. Those of 16-bit elements are exact in fp32, so multiplying them in pairs
+  // gives the same bits.
+  __device__ __forceinline__ Octet times(const Octet& other) const {
+    constexpr uint32_t kNegativeZeros = kBytes == 2 ? 0x80008000 : 0x80000000;
+    Octet product;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      product.words[i] = multiply_add(words[i], other.words[i], kNegativeZeros);
+    }
+    return product;
+  }
+
+  // x * 0 + x, which changes only infinities. A cast would saturate them, and so hide them.
+  __device__ __forceinline__ Octet with_nan_for_infinity() const {
+    Octet result;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      result.words[i] = multiply_add(words[i], 0, words[i]);
+    }
+    return result;
+  }
+
   // `offset` is in elements, and lands on a 16-byte boundary.
   static __device__ __forceinline__ Octet load(const void* base, int64_t offset) {
     const auto* source =
@@ -133,30 +164,64 @@ struct Octet {
   }
 
   // The larger magnitudes of two words. 16-bit elements compare in pairs, without being widened.
+  // Here and below, `kHasSigns` is false for what is magnitudes already.
+  template <bool kHasSigns>
   static __device__ __forceinline__ uint32_t peak(uint32_t so_far, uint32_t word) {
     if constexpr (kDtype == Dtype::kFloat32) {
-      return larger(so_far, word & 0x7fffffffU);
+      return larger(so_far, kHasSigns ? word & 0x7fffffffU : word);
     } else {
-      return __vmaxu2(so_far, word & 0x7fff7fffU);
+      return __vmaxu2(so_far, kHasSigns ? word & 0x7fff7fffU : word);
     }
   }
 
   // Raises each element, a magnitude, to the magnitude of other's.
+  template <bool kHasSigns = true>
   __device__ __forceinline__ void raise_to(const Octet& other) {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      words[i] = peak(words[i], other.words[i]);
+      words[i] = peak<kHasSigns>(words[i], other.words[i]);
     }
   }
 
+  template <bool kHasSigns = true>
   __device__ __forceinline__ uint32_t amax() const {
     Octet top{};
 #pragma unroll
     for (const uint32_t word : words) {
-      top.words[0] = peak(top.words[0], word);
+      top.words[0] = peak<kHasSigns>(top.words[0], word);
     }
     return larger(magnitude(top[0]), magnitude(top[1]));
   }
+};
+
+// An octet for each thread of a block, in shared memory. A thread reads only what it has put, so
+// that takes no barrier. Adjacent threads have adjacent vectors, and so meet no bank twice.
+template <Dtype kDtype, int kThreads>
+class SharedOctets {
+ public:
+  __device__ __forceinline__ void put(const Octet<kDtype>& octet) {
+#pragma unroll
+    for (int i = 0; i < Octet<kDtype>::kWords; i += 4) {
+      vectors_[i / 4][threadIdx.x] = {octet.words[i], octet.words[i + 1], octet.words[i + 2],
+                                      octet.words[i + 3]};
+    }
+  }
+
+  __device__ __forceinline__ Octet<kDtype> get() const {
+    Octet<kDtype> octet;
+#pragma unroll
+    for (int i = 0; i < Octet<kDtype>::kWords; i += 4) {
+      const uint4 vector = vectors_[i / 4][threadIdx.x];
+      octet.words[i] = vector.x;
+      octet.words[i + 1] = vector.y;
+      octet.words[i + 2] = vector.z;
+      octet.words[i + 3] = vector.w;
+    }
+    return octet;
+  }
+
+ private:
+  uint4 vectors_[Octet<kDtype>::kWords / 4][kThreads];
 };
 
 // Whether every row can be read with 16-byte loads.

@@ -225,6 +225,28 @@ TEST_CASE("each result is cast as quantize would cast it", "[activation][short]"
   }
 }
 
+TEST_CASE("backward is the same with and without room for all its results", "[activation][short]") {
+  // The harness has two GPUs by turns, and in fp32 only one has that room.
+  for (const bool saves_fp8 : {true, true, false, false}) {
+    check_activation({.gate = random_values(21, 130, Dtype::kFloat32),
+                      .dtype = Dtype::kFloat32,
+                      .scaling = Scaling{.tile = {.rows = 1, .columns = kBlock}},
+                      .saves_fp8 = saves_fp8});
+  }
+}
+
+TEST_CASE("every activation is measured as it is cast", "[activation][short]") {
+  for (const Activation activation : kActivations) {
+    for (const Dtype dtype : {Dtype::kBFloat16, Dtype::kFloat16}) {
+      check_activation({.gate = random_values(13, 268, dtype),
+                        .dtype = dtype,
+                        .activation = activation,
+                        .scaling = Scaling{.tile = {.rows = 1, .columns = 0}},
+                        .saves_fp8 = dtype == Dtype::kBFloat16});
+    }
+  }
+}
+
 TEST_CASE("a known amax takes the place of the measured one, unless it is 0", "[activation]") {
   for (const float known : {0.0F, 3.0F}) {
     check_activation(
@@ -233,8 +255,11 @@ TEST_CASE("a known amax takes the place of the measured one, unless it is 0", "[
 }
 
 TEST_CASE("measuring covers more rows than the grid has warps", "[activation]") {
-  check_activation({.gate = random_values(8201, 8, Dtype::kBFloat16),
-                    .scaling = Scaling{.tile = {.rows = 1, .columns = 0}}});
+  // With the second, some warps have a row more than they prefetch at the start.
+  for (const int64_t rows : {8201, 16391}) {
+    check_activation({.gate = random_values(rows, 8, Dtype::kBFloat16),
+                      .scaling = Scaling{.tile = {.rows = 1, .columns = 0}}});
+  }
 }
 
 TEST_CASE("activations are right for gates of any size, infinity and NaN", "[activation]") {

@@ -159,11 +159,27 @@ TEST_CASE("logits become their loss and its gradient", "[cross_entropy][short]")
 
 TEST_CASE("any number of classes works", "[cross_entropy]") {
   // One octet, and each side of what a thread block takes in one sweep and in one batch.
-  for (const int64_t classes : {1, 8, 8192, 8193, 32768, 70001}) {
+  for (const int64_t classes : {1, 8, 4096, 4097, 8192, 8193, 16384, 16385, 32768, 70001}) {
     check_against_definition({.logits = logits_within(8, 2, classes, Dtype::kBFloat16),
                               .labels = {classes - 1, classes / 3},
                               .dtype = Dtype::kBFloat16,
                               .label_apart = true});
+  }
+}
+
+TEST_CASE("a long row's start is as right as its end", "[cross_entropy]") {
+  // Shared memory keeps as much of it as the GPU has room for, and the harness has two by turns.
+  for (const Dtype dtype : {Dtype::kBFloat16, Dtype::kFloat32}) {
+    const int64_t classes = 256'514 / element_bytes(dtype);
+    for (const float softcap : {0.0F, 6.0F}) {
+      for (const int64_t label : {int64_t{5}, classes / 3}) {
+        check_against_definition({.logits = logits_within(8, 1, classes, dtype),
+                                  .labels = {label},
+                                  .dtype = dtype,
+                                  .softcap = softcap,
+                                  .label_apart = true});
+      }
+    }
   }
 }
 

@@ -24,6 +24,8 @@
 
 #define TORCHFP8_SHARED(Type, name) \
   Type& name = *static_cast<Type*>(::torchfp8::harness::shared_memory(sizeof(Type)))
+#define TORCHFP8_DYNAMIC_SHARED(Type, name) \
+  Type& name = *static_cast<Type*>(::torchfp8::harness::dynamic_shared_memory())
 #define TORCHFP8_GRID_CONSTANT
 
 namespace torchfp8::cuda {
@@ -31,6 +33,7 @@ namespace torchfp8::cuda {
 using harness::blockDim;
 using harness::blockIdx;
 using harness::gridDim;
+using harness::shared_limit;
 using harness::threadIdx;
 
 inline void __syncthreads(std::source_location where = std::source_location::current()) {
@@ -63,10 +66,28 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
 inline float rsqrtf(float value) { return 1.0F / std::sqrt(value); }
 
 inline unsigned anew(unsigned value) { return value; }
+inline int64_t anew(int64_t value) { return value; }
 
 inline float flushed(float value) { return std::fpclassify(value) == FP_SUBNORMAL ? 0 : value; }
 inline float fast_exp2(float x) { return flushed(std::exp2(x)); }
 inline float fast_reciprocal(float x) { return flushed(1.0F / x); }
+
+inline uint16_t high_half(uint32_t word) { return static_cast<uint16_t>(word >> 16U); }
+
+// It rounds through fp32, where the kernels' uses are exact.
+template <class Half>
+uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result = 0;
+  for (unsigned shift = 0; shift < 32; shift += 16) {
+    const auto half = [&](uint32_t word) {
+      return static_cast<float>(std::bit_cast<Half>(static_cast<uint16_t>(word >> shift)));
+    };
+    result |= uint32_t{std::bit_cast<uint16_t>(Half(std::fma(half(a), half(b), half(c))))} << shift;
+  }
+  return result;
+}
+inline constexpr auto& fma_bfloat16x2 = fma_pairs<__nv_bfloat16>;
+inline constexpr auto& fma_float16x2 = fma_pairs<__half>;
 
 // Only one fiber runs at a time.
 inline void atomicMax(uint32_t* address, uint32_t value) { *address = std::max(*address, value); }
@@ -94,9 +115,16 @@ void store_global(T* address, T value) {
 }
 
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, cudaStream_t /*stream*/,
+void launch_with_shared(void (*kernel)(Parameters...), int64_t blocks, int threads,
+                        size_t shared_bytes, cudaStream_t /*stream*/,
+                        const Arguments&... arguments) {
+  harness::run_grid(blocks, threads, shared_bytes, [&] { kernel(arguments...); });
+}
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, cudaStream_t stream,
             const Arguments&... arguments) {
-  harness::run_grid(blocks, threads, [&] { kernel(arguments...); });
+  launch_with_shared(kernel, blocks, threads, 0, stream, arguments...);
 }
 
 inline void clear(void* address, size_t bytes, cudaStream_t /*stream*/) {

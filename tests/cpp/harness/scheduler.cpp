@@ -21,7 +21,9 @@ namespace context = boost::context;
 constexpr int kWarp = 32;
 constexpr int kMostThreads = 1024;
 constexpr size_t kMostSharedBytes = size_t{48} << 10U;
+constexpr std::array kSharedLimits{size_t{99} << 10U, size_t{227} << 10U};
 constexpr size_t kStackBytes = size_t{256} << 10U;  // Room for a sanitizer to write its report.
+constexpr std::byte kUnwritten{0x7f};
 
 enum class Stop : uint8_t { kShuffle, kBarrier, kExit };
 
@@ -40,6 +42,7 @@ struct Machine {
   std::array<Thread, kMostThreads> threads;
   const std::function<void()>* kernel = nullptr;
   std::vector<std::byte> shared;
+  size_t gpu = 0;  // In kSharedLimits.
   std::minstd_rand random;
 };
 
@@ -121,8 +124,8 @@ void run_warp(unsigned first) {
   }
 }
 
-void run_block(int threads) {
-  machine().shared = std::vector<std::byte>();
+void run_block(int threads, size_t dynamic_bytes) {
+  machine().shared = std::vector(dynamic_bytes, kUnwritten);
   do {
     for (const unsigned warp : shuffled(threads / kWarp)) {
       run_warp(warp * kWarp);
@@ -132,10 +135,19 @@ void run_block(int threads) {
 
 }  // namespace
 
-void run_grid(int64_t blocks, int threads, const std::function<void()>& kernel) {
+size_t shared_limit() {
+  machine().gpu = (machine().gpu + 1) % kSharedLimits.size();
+  return kSharedLimits[machine().gpu];
+}
+
+void run_grid(int64_t blocks, int threads, size_t dynamic_bytes,
+              const std::function<void()>& kernel) {
   if (blocks < 1 || blocks > std::numeric_limits<int32_t>::max() || threads < kWarp ||
       threads > kMostThreads || threads % kWarp != 0) {
     fail("invalid launch: a grid needs at least one block, of 1 to 32 whole warps");
+  }
+  if (dynamic_bytes > kSharedLimits[machine().gpu]) {
+    fail("invalid launch: more shared memory than shared_limit() gave");
   }
   ++traffic.launches;
   machine().kernel = &kernel;
@@ -143,7 +155,7 @@ void run_grid(int64_t blocks, int threads, const std::function<void()>& kernel) 
   blockDim.x = threads;
   for (const unsigned block : shuffled(blocks)) {
     blockIdx.x = block;
-    run_block(threads);
+    run_block(threads, dynamic_bytes);
   }
   machine().kernel = nullptr;
 }
@@ -151,13 +163,15 @@ void run_grid(int64_t blocks, int threads, const std::function<void()>& kernel) 
 void* shared_memory(size_t bytes) {
   std::vector<std::byte>& shared = machine().shared;
   if (shared.empty()) {
-    shared.assign(bytes, std::byte{0x7f});
+    shared.assign(bytes, kUnwritten);
   }
   if (shared.size() != bytes || bytes > kMostSharedBytes) {
     fail("a kernel may have one shared declaration, of at most 48 KiB");
   }
   return shared.data();
 }
+
+void* dynamic_shared_memory() { return machine().shared.data(); }
 
 void wait_for_block(const std::source_location& where) { pause(Stop::kBarrier, where); }
 

@@ -29,11 +29,17 @@ inline Index blockIdx;
 inline Index blockDim;
 inline Index gridDim;
 
-void run_grid(int64_t blocks, int threads, const std::function<void()>& kernel);
+// The most shared memory for a block. The answers are an RTX 4090's and an H100's by turns, so a
+// test that repeats a launch meets both. The last one holds for the launches that follow.
+size_t shared_limit();
+
+void run_grid(int64_t blocks, int threads, size_t dynamic_bytes,
+              const std::function<void()>& kernel);
 
 // The rest is for the running kernel. Each block's shared memory is a new allocation of 0x7f
 // bytes: as floats and as integers, they are large enough to spoil any maximum or sum.
 void* shared_memory(size_t bytes);
+void* dynamic_shared_memory();
 void wait_for_block(const std::source_location& where);
 uint32_t exchange_in_warp(unsigned lanes, uint32_t value, int distance,
                           const std::source_location& where);
