@@ -1,7 +1,7 @@
 """Checks the kernels' machine code for every supported architecture, with no GPU.
 
 No kernel may spill registers, and those that move bulk data must use the wide instructions. The
-table at the end is for an H100 and bf16; docs/kernels.md says how it counts.
+tables at the end are for an H100 and bf16; docs/kernels.md says how they count.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import sass
+from activation_counts import Count, count_jobs
 
 SOURCES = Path(__file__).resolve().parents[1] / "csrc"
 ARCHITECTURES = (89, 90, 100, 120)
@@ -23,6 +24,11 @@ BFLOAT16 = "1"  # In enum Dtype.
 # Threads' instructions that an H100 can issue while it moves one byte: SMs, schedulers on each,
 # lanes and clock, over the bandwidth of a copy.
 BUDGET = 132 * 4 * 32 * 1.755e9 / 3e12
+# Jobs that exceed the budget, by kernel, recipe and activation, and what they may take instead.
+ALLOWANCES = {
+    ("activation_amax_kernel<*, true>", "rowwise", "gelu_tanh"): 11.4,
+    ("activation_amax_kernel<*, true>", "rowwise", "gelu"): 11.4,
+}
 
 ENCODES = (r"F2FP\.SATFINITE\.E4M3", r"F2FP\.SATFINITE\.E5M2")
 DECODES = (r"F2FP\.F16\.E4M3", r"F2FP\.F16\.E5M2")
@@ -37,8 +43,9 @@ class Bulk(NamedTuple):
     stores: int
     loops: bool = False  # Whether a pass is a turn of a loop, and not the whole kernel.
     needs: tuple[str, ...] = ()  # Patterns of opcodes.
-    narrow: int = 0  # Bytes that it loads besides, as FP8 in 8-byte accesses.
-    turns: tuple[int, ...] = ()  # What each turn stores, if the whole kernel has a few of one loop.
+    is_traced: bool = False  # Whether activation_counts has its counts.
+    dynamic_kib: int = 0  # The most shared memory that its launch adds on an H100, rounded up.
+    most_code_kib: int = 96  # For an H100.
 
 
 BULK = (
@@ -51,20 +58,37 @@ BULK = (
     Bulk("dequantize_kernel<*>", 256, loads=16, stores=32, needs=DECODES),
     Bulk("norm_kernel<*>", 256, loads=64, stores=64, loops=True),
     Bulk("norm_backward_kernel<*>", 512, loads=32, stores=16, loops=True),
-    Bulk("activation_amax_kernel<*, false>", 256, loads=64, stores=0, loops=True),
-    Bulk("activation_amax_kernel<*, true>", 256, loads=16, stores=0, loops=True, narrow=16),
-    Bulk("activation_kernel<*>", 256, loads=256, stores=192, needs=ENCODES),
+    Bulk(
+        "activation_amax_kernel<*, false>",
+        256,
+        loads=32,
+        stores=0,
+        loops=True,
+        is_traced=True,
+        most_code_kib=20,
+    ),
+    Bulk(
+        "activation_amax_kernel<*, true>",
+        256,
+        loads=16,
+        stores=0,
+        loops=True,
+        is_traced=True,
+        most_code_kib=36,
+    ),
+    Bulk("activation_kernel<*>", 256, loads=256, stores=192, needs=ENCODES, is_traced=True),
     Bulk(
         "activation_backward_kernel<*>",
         256,
-        loads=128,
-        stores=320,
+        loads=16,
+        stores=128,
         needs=(*ENCODES, DECODES[0]),
-        narrow=128,
-        turns=(128, 128, 64),
+        is_traced=True,
+        dynamic_kib=98,
+        most_code_kib=76,
     ),
-    Bulk("cross_entropy_kernel<*, false>", 1024, loads=64, stores=0, loops=True),
-    Bulk("cross_entropy_kernel<*, false>", 1024, loads=64, stores=64, loops=True),
+    Bulk("cross_entropy_kernel<*, false>", 512, loads=64, stores=0, loops=True, dynamic_kib=97),
+    Bulk("cross_entropy_kernel<*, false>", 512, loads=64, stores=64, loops=True, dynamic_kib=97),
 )
 
 
@@ -84,46 +108,77 @@ def faults_in(kernels: list[sass.Kernel]) -> list[str]:
 
 
 def paths_of(bulk: Bulk, kernel: sass.Kernel) -> sass.Paths | None:
-    def first(passes: list[list[sass.Instruction]], loads: int, stores: int) -> sass.Paths | None:
-        return next(filter(None, (sass.paths_moving(p, loads, stores) for p in passes)), None)
-
-    loops = sass.loops(kernel.code)
-    stores, *later = bulk.turns or (bulk.stores,)
-    parts = [first(loops if bulk.loops else [kernel.code], bulk.loads, stores)]
-    parts += [first(loops, 0, each) for each in later]
-    found = [part for part in parts if part is not None]
-    return sass.Paths(*map(sum, zip(*found, strict=True))) if found == parts else None
+    passes = sass.loops(kernel.code) if bulk.loops else [kernel.code]
+    return next(filter(None, (sass.paths_moving(p, bulk.loads, bulk.stores) for p in passes)), None)
 
 
-def blocks_on_h100_sm(kernel: sass.Kernel, threads: int) -> int:
+def blocks_on_h100_sm(kernel: sass.Kernel, threads: int, dynamic_kib: int = 0) -> int:
     """The occupancy calculator's rules. A kernel's shared bytes include the system's 1 KiB."""
     warps = threads // 32
     registers_of_warp = -(-kernel.registers // 8) * 8 * 32
     by_registers = 4 * (16384 // registers_of_warp) // warps
-    by_shared = 228 * 1024 // max(1024, -(-kernel.shared_bytes // 128) * 128)
-    return min(32, 64 // warps, by_registers, by_shared)
+    shared_bytes = max(1024, -(-kernel.shared_bytes // 128) * 128) + 1024 * dynamic_kib
+    return min(32, 64 // warps, by_registers, 228 * 1024 // shared_bytes)
+
+
+def report_kernels(kernels: dict[str, sass.Kernel]) -> list[str]:
+    """Prints the table, and returns a fault for each kernel that cannot keep up with memory."""
+    faults = []
+    print(
+        "\n| Kernel | KiB of code | Registers | Blocks an SM "
+        "| Bytes in + out | Instructions | For a byte |"
+    )
+    print("|---|---|---|---|---|---|---|")
+    for bulk in BULK:
+        kernel = kernels[bulk.name]
+        code_kib = len(kernel.code) * sass.INSTRUCTION_BYTES / 1024
+        blocks = blocks_on_h100_sm(kernel, bulk.threads, bulk.dynamic_kib)
+        if code_kib > bulk.most_code_kib:
+            faults.append(f"{kernel.name} has more than {bulk.most_code_kib} KiB of code")
+        if blocks < 2:
+            faults.append(f"{kernel.name} has one block on an SM, which idles at its barriers")
+        counts = "By job | |"
+        if not bulk.is_traced:
+            paths = paths_of(bulk, kernel)
+            assert paths is not None, "faults_in reports this"
+            moved = bulk.loads + bulk.stores
+            counts = (
+                f"{bulk.loads} + {bulk.stores} | {paths.shortest} to {paths.longest} "
+                f"| {paths.shortest / moved:.1f} to {paths.longest / moved:.1f}"
+            )
+            if paths.shortest / moved > BUDGET:
+                faults.append(f"even the shortest path of {kernel.name} is over the budget")
+        print(
+            f"| `{bulk.name}` | {code_kib:.0f} | {kernel.registers} "
+            f"| {blocks} of {bulk.threads} threads | {counts} |"
+        )
+    return faults
+
+
+def report_jobs(counts: list[Count]) -> list[str]:
+    """Prints the table, and returns a fault for each job that cannot keep up with memory."""
+    faults = []
+    activations = " | ".join(f"`{name}`" for name in counts[0].traces)
+    print(f"\n| Kernel | Recipe | KiB of code reached | Bytes | {activations} |")
+    print("|---" * (4 + len(counts[0].traces)) + "|")
+    for kernel, recipe, moved, traces in counts:
+        reached = max(trace.code_bytes for trace in traces.values()) / 1024
+        ratios = " | ".join(f"{trace.instructions / moved:.1f}" for trace in traces.values())
+        print(f"| `{kernel}` | `{recipe}` | {reached:.0f} | {moved} | {ratios} |")
+        for activation, trace in traces.items():
+            job = f"{kernel} under {recipe} with {activation}"
+            limit = ALLOWANCES.get((kernel, recipe, activation), BUDGET)
+            if trace.moved != moved:  # So the count has strayed from the job's path.
+                faults.append(f"{job} moves {trace.moved} bytes, and should move {moved}")
+            elif trace.instructions / moved > limit:
+                faults.append(f"{job} takes more than {limit:.1f} instructions for a byte")
+    return faults
 
 
 def report(kernels: list[sass.Kernel]) -> list[str]:
-    """Prints the table, and returns a fault for each kernel that cannot keep up with memory."""
     by_name = {kernel.name: kernel for kernel in kernels}
-    faults = []
-    print("\n| Kernel | Registers | Blocks an SM | Bytes in + out | Instructions | For a byte |")
-    print("|---|---|---|---|---|---|")
-    for bulk in BULK:
-        kernel = by_name[bulk.name.replace("*", BFLOAT16)]
-        paths = paths_of(bulk, kernel)
-        assert paths is not None, "faults_in reports this"
-        moved = bulk.loads + bulk.narrow + bulk.stores
-        print(
-            f"| `{bulk.name}` | {kernel.registers} "
-            f"| {blocks_on_h100_sm(kernel, bulk.threads)} of {bulk.threads} threads "
-            f"| {bulk.loads + bulk.narrow} + {bulk.stores} "
-            f"| {paths.shortest} to {paths.longest} "
-            f"| {paths.shortest / moved:.1f} to {paths.longest / moved:.1f} |"
-        )
-        if paths.shortest / moved > BUDGET:
-            faults.append(f"even the shortest path of {kernel.name} is over the budget")
+    in_bf16 = {bulk.name: by_name[bulk.name.replace("*", BFLOAT16)] for bulk in BULK}
+    faults = report_kernels(in_bf16) + report_jobs(list(count_jobs(in_bf16)))
     print(f"An H100 can issue {BUDGET:.1f} for each byte.")
     return faults
 

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?(\S+)\s*([^;]*?)\s*;")
+INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@(!?U?P\w+)\s+)?([A-Z][\w.]*)\s*([^;]*?)\s*;")
+INSTRUCTION_BYTES = 16
 WIDE_ACCESS = re.compile(r"(LDG|STG)\S*\.(128|256)\b")
 
 
 class Instruction(NamedTuple):
     address: int
-    predicated: bool
+    guard: str  # The predicate that it runs under, as in `!P0`, or empty.
     opcode: str
     operands: str
 
@@ -23,14 +24,14 @@ class Instruction(NamedTuple):
     def target(self) -> int | None:
         """The address that a branch goes to."""
         name = self.opcode.split(".")[0]
-        if name == "CALL" and self.predicated and self.operands == hex(self.address + 0x20):
+        if name == "CALL" and self.guard and self.operands == hex(self.address + 0x20):
             return self.address + 0x20  # Before sm_90, a long loop ends by a call over its branch.
         return int(self.operands.split()[-1], 16) if name == "BRA" else None
 
     @property
     def falls_through(self) -> bool:
         # A branch with a further operand has its condition there.
-        is_conditional = self.predicated or "," in self.operands
+        is_conditional = bool(self.guard) or "," in self.operands
         return is_conditional or self.opcode.split(".")[0] not in ("BRA", "EXIT", "RET")
 
     def wide_bytes(self, kind: str) -> int:
@@ -90,8 +91,8 @@ def parse_kernels(listing: str) -> list[Kernel]:
 
 def parse_code(text: str) -> list[Instruction]:
     return [
-        Instruction(int(address, 16), bool(predicate), opcode, operands)
-        for address, predicate, opcode, operands in INSTRUCTION.findall(text)
+        Instruction(int(address, 16), guard, opcode, operands)
+        for address, guard, opcode, operands in INSTRUCTION.findall(text)
     ]
 
 
