@@ -39,7 +39,7 @@ def make_data(samples: int) -> DataLoader:
 
 def main(argv: Sequence[str] | None = None) -> tuple[float, float]:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--recipe", default="delayed")
+    parser.add_argument("--recipe", default="tensorwise")
     parser.add_argument("--accelerator", default="auto")
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--steps", type=int, default=200)

@@ -1,4 +1,4 @@
-"""Pins what is public. A line of public_api.txt may gain an optional argument, but never goes."""
+"""Pins what is public. A line of public_api.txt changes only with a line in CHANGELOG.md."""
 
 import dataclasses
 import enum

@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from torchfp8 import _torch_compat as compat
@@ -269,3 +271,21 @@ def test_is_exporting():
     assert compiled_with_graphs(Marks(), fullgraph=True)[0](x).item() == 0
     for strict in (False, True):
         assert torch.export.export(Marks(), (x,), strict=strict).module()(x).item() == 1
+
+
+def test_is_tracing_operators():
+    seen = [compat.is_tracing_operators()]
+    with FakeTensorMode():
+        seen.append(compat.is_tracing_operators())
+    make_fx(lambda: seen.append(compat.is_tracing_operators()))()
+    assert seen == [False, True, True]
+
+
+def test_watch_for_writes(device):
+    x = torch.ones(4, device=device)
+    address = x.data_ptr()
+    assert compat.watch_for_writes(x)
+    assert (x.sum().item(), compat.is_watched(x)) == (4, True)
+    x.data.add_(1)
+    assert (compat.is_watched(x), x.data_ptr(), x.sum().item()) == (False, address, 8)
+    assert not compat.watch_for_writes(torch.frombuffer(bytearray(4), dtype=torch.uint8))

@@ -58,7 +58,7 @@ def _count_failures(title: str, checks: Iterable[_selfcheck.Check]) -> int:
     failures = 0
     for check in checks:
         passed, finding = check.run()
-        print(f"{check.name:30}{'ok' if passed else 'FAILED':8}{finding}", flush=True)
+        print(f"{check.name:34}{'ok' if passed else 'FAILED':8}{finding}", flush=True)
         failures += not passed
     return failures
 

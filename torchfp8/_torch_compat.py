@@ -64,6 +64,29 @@ def in_selective_checkpoint() -> bool:
     return any(isinstance(mode, kinds) for mode in _get_current_dispatch_mode_stack())
 
 
+def is_tracing_operators() -> bool:
+    """Whether results are fake tensors, or operators are being recorded in a graph."""
+    keys = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+    return torch.jit.is_tracing() or any(torch._C._get_dispatch_mode(key) for key in keys)
+
+
+def watch_for_writes(x: Tensor) -> bool:
+    """Marks x's storage copy-on-write, with no second owner. False if torch did not allocate it.
+
+    Whoever then asks for a writable pointer removes the mark, at no copy. That shows the writes
+    that raise no version: through `.data`, by a collective, or in another library's kernel.
+    """
+    try:
+        torch._lazy_clone(x.detach())
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_watched(x: Tensor) -> bool:
+    return torch._C._is_cow_tensor(x)  # type: ignore[attr-defined]
+
+
 def checkpoint_like(operator: Any, known: Any, arguments: Callable[..., Sequence[object]]) -> None:
     """Where a selective checkpoint's policy would recompute `operator`, asks it about `known`.
 

@@ -13,6 +13,7 @@ from core_support import (
     take_gradients,
 )
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import torchfp8
@@ -299,8 +300,51 @@ def test_the_state_survives_to_empty(device, trained):
         with torch.device("meta"):
             model = mlp(None, "delayed")
             assert model(torch.empty(3, WIDTH)).shape == (3, WIDTH)
-    model.to_empty(device=device).load_state_dict(expected.state_dict())
+    model.to_empty(device=device)
+    for parameter, values in zip(model.parameters(), expected.parameters(), strict=True):
+        parameter.data.copy_(values)
     assert_identical(train(model), train(expected))
+
+
+def with_larger_weights(model):
+    return {key: 3 * value for key, value in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("keys", [slice(None), slice(1)], ids=["all", "one"])
+def test_loaded_weights_are_not_scaled_by_the_old_ones_history(device, assign, keys):
+    model, fresh = mlp(device, "delayed"), mlp(device, "delayed")
+    train(model, steps=2)
+    loaded = dict(list(with_larger_weights(model).items())[keys])
+    fresh.load_state_dict(model.state_dict() | loaded)
+    model.load_state_dict(loaded, strict=False, assign=assign)
+    with torch.no_grad():
+        assert_identical(model(batch(device)), fresh(batch(device)))
+    assert_identical(train(model), train(fresh))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_weights_and_their_histories_load_in_either_order(device, order):
+    model, saved = mlp(device, "delayed"), mlp(device, "delayed")
+    train(saved, steps=2)
+    loads = [
+        lambda: model.load_state_dict(saved.state_dict()),
+        lambda: torchfp8.load_scaling_state_dict(model, scaling_state_dict(saved)),
+    ]
+    for load in loads[::order] * 2:
+        load()
+    assert_identical(scaling_state_dict(model), scaling_state_dict(saved))
+    model.load_state_dict(with_larger_weights(saved))
+    assert not scaling_state_dict(model)["0.amax_history"].any()
+
+
+@pytest.mark.parametrize("own", ["delayed", "tensorwise"])
+def test_a_dry_run_on_fake_tensors_leaves_no_trace(device, own):
+    model, expected = mlp(device, own), mlp(device, own)
+    with torchfp8.autocast(recipe="delayed"):
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            model(torch.empty(3, WIDTH, device=device))
+        assert_identical(train(model), train(expected))
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])

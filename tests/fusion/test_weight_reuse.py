@@ -4,6 +4,8 @@ import pytest
 import torch
 from fusion_support import PRESETS, Reads, assert_identical, converted, results
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -51,6 +53,9 @@ UPDATES = {
     "load_state_dict": load_doubled,
     "init": lambda layer: nn.init.constant_(layer.weight, 0.25),
     "new data": replace_data,
+    "write through data": lambda layer: layer.weight.data.mul_(2),
+    "a row through data": lambda layer: layer.weight.data[3].zero_(),
+    "write through DLPack": lambda layer: torch.from_dlpack(layer.weight.detach()).mul_(2),
     "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(3 * layer.weight)),
 }
 
@@ -159,3 +164,50 @@ def test_a_weight_that_outgrew_its_history_is_not_kept_clipped(device):
     with torchfp8.reuse_weights(reusing):
         actual = [results(reusing, x)[0] for _ in range(2)]
     assert_identical(actual[1], [results(plain, x)[0] for _ in range(2)][1])
+
+
+def test_a_merged_adapter_and_its_unmerging_are_seen(device):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    model = peft.get_peft_model(nn.Sequential(layer_pair(device)[0]), config)
+    x = torch.randn(20, 32, device=device)
+    for change in (model.merge_adapter, model.unmerge_adapter):
+        with torchfp8.reuse_weights(model):
+            model(x)
+            change()
+            inside = model(x)
+        assert_identical(inside, model(x))
+
+
+def test_weights_in_one_buffer_each_see_a_write_to_it(device):
+    model = nn.ModuleList(layer_pair(device))
+    buffer, x = torch.randn(2, *WEIGHT, device=device), torch.randn(20, 32, device=device)
+    model[0].weight.data, model[1].weight.data = buffer
+    with torchfp8.reuse_weights(model):
+        for _ in range(2):
+            buffer.data.mul_(2)
+            inside = [layer(x) for layer in model]
+    assert_identical(inside, [layer(x) for layer in model])
+
+
+def test_memory_that_cannot_be_watched_is_cast_as_usual():
+    layer, x = layer_pair("cpu")[0].share_memory(), torch.randn(20, 32)
+    with torchfp8.reuse_weights(layer), pytest.warns(UserWarning, match="cannot be seen"):
+        layer(x)
+    with torchfp8.reuse_weights(layer), Reads() as reads:
+        layer(x), layer(x)
+    assert reads.casts[WEIGHT] == 2
+
+
+def test_neither_a_dry_run_nor_a_trace_shares_casts_with_real_calls(device):
+    (layer, plain), x = layer_pair(device), torch.randn(20, 32, device=device)
+    with torchfp8.reuse_weights(layer):
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            layer(torch.empty(20, 32, device=device))
+        assert_identical(layer(x), plain(x))
+        graph = make_fx(lambda weight, x: torch.func.functional_call(layer, {"weight": weight}, x))
+        traced = graph(layer.weight, x)
+    assert_identical(
+        traced(2 * layer.weight, x),
+        torch.func.functional_call(plain, {"weight": 2 * plain.weight}, x),
+    )

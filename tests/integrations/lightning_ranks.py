@@ -15,7 +15,7 @@ from torchfp8.lightning import FabricFloat8Precision, Float8Precision
 
 PACKAGE = "lightning.pytorch"
 FSDP2 = {"data_parallel_size": 2, "tensor_parallel_size": 1}
-BF16 = {"weights_dtype": torch.bfloat16}
+BF16 = {"weights_dtype": torch.bfloat16, "recipe": "delayed"}
 
 
 def shard(model, device_mesh):
@@ -85,7 +85,9 @@ if __name__ == "__main__":
     DEVICE, FOLDER = sys.argv[1], Path(sys.argv[2])
     check_trainer(module_class(PACKAGE), BF16)
     check_trainer(Sharded, BF16)
-    check_trainer(Sharded, {"weights_dtype": torch.float32, "fallback_compute_dtype": torch.half})
+    check_trainer(
+        Sharded, BF16 | {"weights_dtype": torch.float32, "fallback_compute_dtype": torch.half}
+    )
     check_trainer(Gathered, BF16)
     check_fabric("ddp")
     check_fabric(lightning.fabric.strategies.ModelParallelStrategy(shard, **FSDP2))

@@ -28,7 +28,8 @@ def is_converted_norm(module):
 @pytest.mark.parametrize(
     ("given", "meant"),
     [
-        (None, Recipe.delayed()),
+        (None, Recipe.preset("tensorwise")),
+        ({}, Recipe.delayed()),
         ("rowwise", Recipe.preset("rowwise")),
         (Recipe.preset("mxfp8"), Recipe.preset("mxfp8")),
         ({"fp8_format": "E4M3", "margin": 1}, Recipe.delayed(fp8_format="E4M3", margin=1)),
@@ -65,14 +66,14 @@ def test_conversion_is_in_place_and_keeps_parameters(make):
     model = network()
     parameters = list(model.parameters())
     assert make().convert_module(model) is model
-    assert [type(model[i]) for i in (0, 2, 4)] == [Float8Linear] * 3
+    assert [type(model[i]) for i in (0, 2, 4)] == [Float8Linear, Float8Linear, nn.Linear]
     assert is_converted_norm(model[1])
     assert list(map(id, model.parameters())) == list(map(id, parameters))
     assert {p.dtype for p in parameters} == {torch.bfloat16}
 
 
 def test_converting_again_keeps_the_histories(make):
-    plugin = make(weights_dtype=torch.float32)
+    plugin = make(weights_dtype=torch.float32, recipe="delayed")
     model = plugin.convert_module(network())
     model(torch.randn(4, 32)).sum().backward()
     before = copy.deepcopy(plugin.state_dict())
@@ -83,7 +84,7 @@ def test_converting_again_keeps_the_histories(make):
 
 @pytest.mark.parametrize("options", [{"bias": False}, {"elementwise_affine": False}])
 def test_a_norm_without_weight_or_bias_converts(make, options, device):
-    plain = nn.Sequential(nn.LayerNorm(24, **options), nn.Linear(24, 1)).to(device)
+    plain = nn.Sequential(nn.LayerNorm(24, **options), nn.Linear(24, 16)).to(device)
     model = make(weights_dtype=torch.float32).convert_module(copy.deepcopy(plain))
     assert is_converted_norm(model[0])
     x = torch.randn(64, 24, device=device)
@@ -91,13 +92,49 @@ def test_a_norm_without_weight_or_bias_converts(make, options, device):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("norm", [nn.Identity(), nn.LayerNorm(7), nn.LayerNorm((5, 7))], ids=str)
+@pytest.mark.parametrize("norm", [nn.Identity(), nn.LayerNorm(17), nn.LayerNorm((5, 17))], ids=str)
 def test_no_shape_is_refused(make, norm, device):
-    plain = nn.Sequential(nn.Linear(3, 7), copy.deepcopy(norm), nn.Linear(7, 1)).to(device)
+    plain = nn.Sequential(nn.Linear(19, 17), copy.deepcopy(norm), nn.Linear(17, 21)).to(device)
     model = make(weights_dtype=torch.float32).convert_module(copy.deepcopy(plain))
     assert [type(model[0]), type(model[2])] == [Float8Linear] * 2
-    x = torch.randn(13, 5, 3, device=device)
+    x = torch.randn(13, 5, 19, device=device)
     assert 0 < (model(x) - plain(x)).norm() < 0.15 * plain(x).norm()
+
+
+@pytest.mark.parametrize("replace_layers", [None, True])
+def test_it_takes_the_layers_that_conversion_takes(make, replace_layers):
+    def build():
+        return nn.ModuleDict({name: nn.Linear(32, 32) for name in ("body", "router", "lm_head")})
+
+    plugin = make(replace_layers=replace_layers)
+    with plugin.module_init_context():
+        model = build()
+    assert [x.converted for x in torchfp8.summary(plugin.convert_module(model))] == [
+        True,
+        False,
+        False,
+    ]
+
+
+def test_by_default_a_batch_whose_gradient_has_grown_is_not_clipped(make):
+    plain = network()
+    model = make(weights_dtype=torch.float32).convert_module(copy.deepcopy(plain))
+    for weight in (1, 1, 16):  # As when a mean is over a sixteenth of the labels.
+        x = torch.randn(64, 32)
+        for each in (plain, model):
+            each.zero_grad()
+            (weight * each(x).square().mean()).backward()
+    assert 0.9 < model[0].weight.grad.norm() / plain[0].weight.grad.norm() < 1.1
+
+
+@pytest.mark.filterwarnings("ignore:No layer")
+def test_histories_load_where_every_layer_is_too_narrow_to_convert(make):
+    saved = torchfp8.scaling_state_dict(Float8Linear(32, 2, recipe="delayed"))
+    plugin = make(recipe="delayed")
+    model = plugin.convert_module(nn.Linear(32, 2))
+    with pytest.warns(UserWarning, match="histories are kept"):
+        plugin.load_state_dict({"scaling": [saved]})
+    assert torchfp8.scaling_state_dict(model).keys() == saved.keys()
 
 
 def test_a_model_that_the_user_converted_is_only_cast(make):
@@ -117,7 +154,7 @@ def test_replace_layers_false_only_casts(make):
 @pytest.mark.parametrize("replace_layers", [None, False, True])
 def test_module_init_context_converts_only_when_asked(make, replace_layers):
     with make(replace_layers=replace_layers).module_init_context():
-        model, alone = network(), Linear(4, 4)
+        model, alone = network(), Linear(16, 16)
     converted = [isinstance(model[0], Float8Linear), isinstance(alone, Float8Linear)]
     assert [*converted, is_converted_norm(model[1])] == [bool(replace_layers)] * 3
     assert alone.weight.dtype == torch.bfloat16
@@ -154,10 +191,10 @@ def test_inputs_and_outputs_are_cast_where_they_are_floats(make):
 
 
 def test_histories_need_a_model_to_load_into(make):
-    plugin = make()
+    plugin = make(recipe="delayed")
     model = plugin.convert_module(network())
     with pytest.raises(ValueError, match=r"1 model.*0 are set up"):
-        make().load_state_dict(plugin.state_dict())
+        make(recipe="delayed").load_state_dict(plugin.state_dict())
     assert isinstance(model[0], Float8Linear)
 
 

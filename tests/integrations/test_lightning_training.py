@@ -16,9 +16,10 @@ from torchfp8.lightning import FabricFloat8Precision, Float8Precision  # noqa: E
 
 TRAINERS = ["lightning.pytorch", "pytorch_lightning"]
 FABRICS = ["lightning.fabric", "lightning_fabric"]
-BF16 = {"weights_dtype": torch.bfloat16}
-FP16 = {"weights_dtype": torch.float16}
-MIXED_FP16 = {"weights_dtype": torch.float32, "fallback_compute_dtype": torch.float16}
+# Delayed scaling is the recipe that has state to save.
+BF16 = {"weights_dtype": torch.bfloat16, "recipe": "delayed"}
+FP16 = BF16 | {"weights_dtype": torch.float16}
+MIXED_FP16 = BF16 | {"weights_dtype": torch.float32, "fallback_compute_dtype": torch.float16}
 
 # Lightning's advice about data loader workers and the like.
 pytestmark = pytest.mark.filterwarnings("ignore:::.*lightning.*")
@@ -54,6 +55,9 @@ def test_a_run_resumes_under_a_recipe_without_histories(device, tmp_path):
     fit(TRAINERS[0], device, BF16, epochs=1)[0].save_checkpoint(tmp_path / "delayed.ckpt")
     _, model = fit(TRAINERS[0], device, {**BF16, "recipe": "rowwise"}, 2, tmp_path / "delayed.ckpt")
     assert (len(model.losses), model.network[0].recipe.name) == (4, "rowwise")
+    with pytest.warns(UserWarning, match="pass the plugin its recipe"):
+        _, model = fit(TRAINERS[0], device, {**BF16, "recipe": None}, 2, tmp_path / "delayed.ckpt")
+    assert (len(model.losses), model.network[0].recipe.name) == (4, "tensorwise")
 
 
 @pytest.mark.parametrize("package", TRAINERS)
@@ -117,7 +121,7 @@ def test_a_model_that_is_already_compiled_runs_in_fp8(device):
     torch.compiler.reset()
     compiled = fabric.setup(torch.compile(network(), backend=backend, fullgraph=True))
     fabric.backward(compiled(torch.ones(8, 32, device=device)).sum())
-    assert [code.count("torch.ops.torchfp8._linear") for code in graphs] == [3, 3]
+    assert [code.count("torch.ops.torchfp8._linear") for code in graphs] == [2, 2]
 
 
 def test_loss_scaling_saves_gradients_that_fp16_would_flush(device):
@@ -178,4 +182,4 @@ def test_the_example_trains(device, capsys):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/lightning_trainer.py"))
     before, after = example["main"](["--accelerator", device, "--steps", "40"])
     assert after < before / 2
-    assert "delayed" in capsys.readouterr().out
+    assert "tensorwise" in capsys.readouterr().out

@@ -107,11 +107,25 @@ def test_it_converts_before_training_and_reports(device, tmp_path, capsys):
     assert are_same(quiet.model, watched.model)
 
 
-def test_a_model_that_model_init_makes_is_converted(device, tmp_path):
-    arguments = transformers.TrainingArguments(**settings(tmp_path, device, max_steps=1))
-    made = transformers.Trainer(None, arguments, None, ROWS, model_init=llama, callbacks=[fp8()])
-    made.train()
-    assert len(ran(made.model)) == 7
+def test_each_model_that_model_init_makes_is_converted_before_it_is_wrapped(device, tmp_path):
+    arguments = transformers.TrainingArguments(**settings(tmp_path, device, max_steps=1, bf16=True))
+    callbacks = [fp8(fuse_loss=True)]
+    made = transformers.Trainer(None, arguments, None, ROWS, model_init=llama, callbacks=callbacks)
+    for _ in range(2):
+        made.train()
+        assert len(ran(made.model)) == 7
+        assert torchfp8.summary(made.model)[-1].notes == ("fused with the loss",)
+
+
+def test_without_a_recipe_it_keeps_the_models(device, tmp_path):
+    torchfp8.hf.export(llama(), tmp_path / "model", scheme="row")
+    arguments = transformers.TrainingArguments(**settings(tmp_path, device))
+    for model, recipe in (
+        (torchfp8.hf.load(tmp_path / "model"), "rowwise"),
+        (llama(), "tensorwise"),
+    ):
+        transformers.Trainer(model, arguments, callbacks=[torchfp8.hf.Float8Callback()])
+        assert torchfp8.summary(model)[0].recipe == recipe
 
 
 def test_accelerates_own_fp8_is_refused(tmp_path, monkeypatch):

@@ -3,8 +3,10 @@
 import ast
 import contextlib
 import copy
+import functools
 import inspect
 import json
+import operator
 import pickle
 import re
 from pathlib import Path
@@ -296,3 +298,35 @@ def test_a_later_conversion_leaves_the_loss_fused():
     model = torchfp8.convert_to_float8(build(), fuse_loss=True)
     torchfp8.convert_to_float8(model, "rowwise", filter_fn=lambda _, name: "mlp" in name)
     assert model(**batch()).logits is None
+
+
+@pytest.mark.parametrize("when", ["before", "after", "after compiling"])
+@pytest.mark.parametrize(
+    "name", ["ForCausalLMLoss", "fixed_cross_entropy", "nn.functional.cross_entropy"]
+)
+def test_a_patched_loss_is_the_one_that_runs(monkeypatch, name, when):
+    losses, model, inputs = transformers.loss.loss_utils, build(), batch() | {"use_cache": False}
+    stock = operator.attrgetter(name)(losses)
+    patched = functools.wraps(stock)(lambda *args, **kwargs: stock(*args, **kwargs).clamp(min=50))
+    if when != "before":
+        fuse_only(model)
+    if when == "after compiling":
+        torch.compiler.reset()
+        model = torch.compile(model, backend="eager")
+        assert model(**inputs).logits is None
+    monkeypatch.setattr(f"{losses.__name__}.{name}", patched)
+    monkeypatch.setitem(losses.LOSS_MAPPING, "ForCausalLM", losses.ForCausalLMLoss)
+    with pytest.warns(UserWarning, match="is patched"):
+        loss = (fuse_only(model) if when == "before" else model)(**inputs).loss
+    assert loss == 50
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_summary_says_whether_the_fused_loss_ran(compiles):
+    model, inputs = torchfp8.convert_to_float8(build(), fuse_loss=True), batch()
+    torch.compiler.reset()
+    forward = torch.compile(model, backend="eager") if compiles else model
+    forward(inputs["input_ids"], use_cache=False).logits.sum().backward()
+    assert "other code computed the loss" in torchfp8.summary(model)[-1].notes[0]
+    forward(**inputs, use_cache=False).loss.backward()
+    assert torchfp8.summary(model)[-1].notes == ("fused with the loss",)

@@ -86,6 +86,40 @@ def test_routers_are_known_by_class_or_by_their_place_beside_experts():
     assert len(with_role(adapted, Role.ROUTER)) == 1
 
 
+def test_a_head_or_a_router_is_known_inside_a_wrapper():
+    moe = nn.ModuleDict({"gate": named(linear=16), "router": named(a=32, b=16)})
+    moe["experts"] = nn.ModuleList([nn.ModuleDict({"gate": named(linear=16)})])
+    model = nn.ModuleDict(
+        {"table": nn.Embedding(64, 32), "positions": nn.Embedding(32, 32), "moe": moe}
+    )
+    model.update({"lm_head": named(dense=32, linear=80), "output": named(dense=32, linear=64)})
+    # A block may be called a router for choosing among the experts that it holds.
+    model["router"] = nn.ModuleDict({"experts": named(a=16)})
+    assert converted_names(converted_copy(model)) == [
+        "moe.experts.0.gate.linear",
+        "lm_head.dense",
+        "output.dense",
+        "router.experts.a",
+    ]
+
+
+@pytest.mark.parametrize("attribute", ["_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"])
+@pytest.mark.parametrize("filter_fn", [None, torchfp8.large_enough])
+def test_what_a_model_keeps_in_fp32_stays_in_high_precision(attribute, filter_fn):
+    with torch.device("meta"):
+        inner = named(2048, wo=2048, two=2048, gate=2048)
+        inner["embedder"] = named(2048, a=2048)
+        model = nn.ModuleDict({"inner": inner, "wo": nn.Linear(2048, 2048)})
+    setattr(inner, attribute, ["wo", "embedder", "gate.weight"])
+    model = lora(model, target_modules=["a"])
+    names = converted_names(converted_copy(model, filter_fn=filter_fn))
+    assert [name.removeprefix("base_model.model.") for name in names] == ["inner.two", "wo"]
+    assert "keep in fp32" in reasons(model)["base_model.model.inner.wo"]
+    assert "base_model.model.inner.wo" in converted_names(
+        converted_copy(model, filter_fn=lambda *_: True)
+    )
+
+
 def test_an_adapter_declares_experts(monkeypatch):
     key = "torch.nn.modules.linear.Linear"
     monkeypatch.setitem(adapters.ADAPTERS, key, adapters.ADAPTERS[key]._replace(role=Role.EXPERT))

@@ -83,7 +83,7 @@ def wraps_class_forward(module: nn.Module) -> bool:
 def swap(module: nn.Module, counterpart: Callable[[type], type]) -> None:
     bound = [name for name, value in vars(module).items() if _is_class_forward(module, value)]
     cell = _parallel_experts_cell(module)
-    module.__class__ = _rebased(type(module), counterpart)
+    module.__class__ = rebased(type(module), counterpart)
     if cell is not None:
         cell.cell_contents = types.MethodType(type(module).forward, module)
     for name in bound:
@@ -104,13 +104,14 @@ def _parallel_experts_cell(module: nn.Module) -> types.CellType | None:
     return next((cell for cell in cells if _is_class_forward(module, cell.cell_contents)), None)
 
 
-def _rebased(cls: type, counterpart: Callable[[type], type]) -> type:
+def rebased(cls: type, counterpart: Callable[[type], type]) -> type:
+    """The class that `swap` gives an instance of `cls`."""
     if not _is_torch_wrapper(cls):
         return counterpart(cls)
     # torch finds the wrapped class by its position, so the wrapper must stay outermost. It is
     # rebuilt, not edited, because copies of the module share it.
     *mixins, wrapped = cls.__bases__
-    inner = _rebased(wrapped, counterpart)
+    inner = rebased(wrapped, counterpart)
     if inner is wrapped:
         return cls
     members = {k: v for k, v in vars(cls).items() if k not in ("__dict__", "__weakref__")}

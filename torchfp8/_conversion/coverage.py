@@ -1,9 +1,8 @@
 """The matrix weights that stay in high precision although nobody chose that."""
 
 import math
-import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from torch import Tensor, nn
 
@@ -35,14 +34,18 @@ def bare_matrix_reason(parameter: Tensor) -> str:
     return "it is a bare parameter, not a linear layer"
 
 
-def warn_if_much_is_left(
-    model: nn.Module, sites: Sequence[Site], skipped: set[Site], skip: Sequence[str]
-) -> None:
-    """Of the weights that one would expect in FP8: not the default's exclusions, nor `skip`'s."""
+def warnings_of(
+    model: nn.Module,
+    sites: Sequence[Site],
+    taken: Container[Site],
+    skipped: Container[Site],
+    skip: Sequence[str],
+) -> Iterator[str]:
+    """One, if much is left that one would expect in FP8: neither the default nor `skip` left it."""
     sizes: Counter[str | None] = Counter()
     examples: dict[str | None, str] = {}
     for site in sites:
-        excluded = None if site.state is not None else default_exclusion(site)
+        excluded = None if site in taken else default_exclusion(site)
         if site not in skipped and (excluded is None or site.role is Role.EXPERT):
             reason = obstacle(site) or excluded
             sizes[reason] += math.prod(site.shape)
@@ -56,11 +59,10 @@ def warn_if_much_is_left(
     del sizes[None]
     if sizes.total() > MOST_LEFT_UNANNOUNCED * total:
         [(reason, _)] = sizes.most_common(1)
-        warnings.warn(
+        yield (
             f"{sizes.total() / total:.0%} of this {type(model).__name__}'s matrix weights stay in "
             f"high precision, such as {examples[reason]}: {reason}. "
-            "print(torchfp8.summary(model)) lists them. Name them in skip= to end this warning.",
-            stacklevel=3,
+            "print(torchfp8.summary(model)) lists them. Name them in skip= to end this warning."
         )
 
 

@@ -3,8 +3,9 @@
 import functools
 import inspect
 import sys
+import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -14,6 +15,7 @@ from torch import nn
 from torchfp8._conversion import classes, known_code
 from torchfp8._nn.causal_lm import ModelStandIn, head_obstacle, without_logits
 from torchfp8._nn.linear import Float8Linear
+from torchfp8._torch_compat import set_while_tracing
 
 # Forwards that have been read. Each passes its head's output to `self.loss_function`, perhaps
 # scaled or soft-capped, and otherwise only returns it. A test reads the installed ones.
@@ -32,41 +34,62 @@ KNOWN_MODELS = frozenset(
     + [f"{name}ForConditionalGeneration" for name in _MULTIMODAL.split()]
 )
 _LOSSES = "transformers.loss.loss_utils"
+# The functions that the fused loss stands for.
+_LOSS_CODE = (
+    (_LOSSES, "ForCausalLMLoss"),
+    (_LOSSES, "fixed_cross_entropy"),
+    ("torch.nn.functional", "cross_entropy"),
+)
 
 
 class FusedLoss(nn.Module):
     """A language model that, in training and given labels, computes no logits."""
 
     lm_head: nn.Linear
+    #: Whether its latest training call with labels did so, and whether one has been compiled to.
+    _float8_loss_ran = _float8_loss_traced = False
 
 
-def install(model: nn.Module) -> None:
-    found = list(_outermost_pretrained(model))
+def plan(model: nn.Module, warnings: list[str]) -> list[nn.Module]:
+    """The language models whose loss `fuse_loss=True` leaves fused."""
+    found, fused = list(_outermost_pretrained(model)), fused_in(model)
     if not found:
-        warnings.warn(
+        warnings.append(
             f"fuse_loss found no transformers model in this {type(model).__name__}. Call "
-            "torchfp8.linear_cross_entropy in place of its head and its loss.",
-            stacklevel=3,
+            "torchfp8.linear_cross_entropy in place of its head and its loss."
         )
     for each in found:
-        if reason := _forward_obstacle(each) or _call_obstacle(each):
-            _warn_unfused(classes.original_class(each).__name__, reason)
+        if each in fused:
             continue
-        classes.swap(each, _fused_class)
-        head = each.lm_head
+        if reason := _forward_obstacle(each) or _call_obstacle(each):
+            warnings.append(_unfused_warning(classes.original_class(each).__name__, reason))
+        else:
+            classes.rebased(type(each), _fused_class)  # It may refuse a subclass.
+            fused.append(each)
+    return fused
+
+
+def apply(model: nn.Module, fused: Sequence[nn.Module]) -> None:
+    """Fuses the loss of these models, and of no other."""
+    for module in set(fused_in(model)).difference(fused):
+        classes.swap(module, classes.unswapped)
+        for name in ("_float8_loss_ran", "_float8_loss_traced"):
+            vars(module).pop(name, None)
+    for module in fused:
+        classes.swap(module, _fused_class)
+        head = module.lm_head
         if isinstance(head, Float8Linear) and head.recipe.history is not None:
             # The fused loss records no amaxes, so evaluation would scale by stale ones.
             head._float8.set_recipe(replace(head.recipe, history=None), head.weight.device)
 
 
-def remove(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, FusedLoss):
-            classes.swap(module, classes.unswapped)
+def fused_in(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, FusedLoss)]
 
 
-def heads(model: nn.Module) -> set[nn.Module]:
-    return {module.lm_head for module in model.modules() if isinstance(module, FusedLoss)}
+def heads(model: nn.Module) -> dict[object, bool]:
+    """Each fused model's head, and whether the fused loss has run in its place."""
+    return {x.lm_head: bool(x._float8_loss_ran or x._float8_loss_traced) for x in fused_in(model)}
 
 
 def _outermost_pretrained(module: nn.Module) -> Iterator[nn.Module]:
@@ -89,13 +112,27 @@ def _forward_obstacle(model: nn.Module) -> str | None:
 
 def _call_obstacle(model: nn.Module) -> str | None:
     """What can also change after conversion, so each call asks again."""
-    if model.loss_function is not sys.modules[_LOSSES].ForCausalLMLoss:
+    losses = sys.modules[_LOSSES]
+    if model.loss_function is not losses.ForCausalLMLoss:
         return "it has its own loss_function"
+    called = losses.ForCausalLMLoss, losses.fixed_cross_entropy, losses.nn.functional.cross_entropy
+    for function, (home, name) in zip(called, _LOSS_CODE, strict=True):
+        if not (isinstance(function, types.FunctionType) and _is_defined_as(function, home, name)):
+            return f"{home}.{name} is patched"
     return head_obstacle(cast(nn.Module, model.lm_head))
 
 
+def _is_defined_as(function: types.FunctionType, home: str, name: str) -> bool:
+    """`functools.wraps` copies a function's name and module, but not its code's or its globals."""
+    return (function.__globals__["__name__"], function.__code__.co_name) == (home, name)
+
+
+def _unfused_warning(name: str, reason: str) -> str:
+    return f"fuse_loss leaves {name} to compute all its logits: {reason}."
+
+
 def _warn_unfused(name: str, reason: str) -> bool:
-    warnings.warn(f"fuse_loss leaves {name} to compute all its logits: {reason}.", stacklevel=2)
+    warnings.warn(_unfused_warning(name, reason), stacklevel=2)
     return True
 
 
@@ -104,19 +141,25 @@ def _fused_class(cls: type[nn.Module]) -> type:
     if issubclass(cls, FusedLoss):
         return cls
     position = list(inspect.signature(cls.forward).parameters).index("labels") - 1
-    warn = torch.compiler.assume_constant_result(_warn_unfused)  # So it breaks no graph.
+    for function in (_warn_unfused, _is_defined_as):  # So that they break no graph.
+        torch.compiler.assume_constant_result(function)
 
     # The Trainer reads the signature, and `save_pretrained` the name.
     @functools.wraps(cls.forward)
     def forward(self: FusedLoss, *args: object, **kwargs: object) -> object:
         labels = args[position] if len(args) > position else kwargs.get("labels")
-        if self.training and labels is not None:
+        # A wrapper on the instance, such as Accelerate's, still calls this once fusion is off.
+        if self.training and labels is not None and isinstance(self, FusedLoss):
             reason = _call_obstacle(self)
+            if not torch.compiler.is_dynamo_compiling():
+                vars(self)["_float8_loss_ran"] = reason is None
+            elif reason is None:
+                set_while_tracing(self, "_float8_loss_traced")
             if reason is None:
                 return without_logits(
                     cls.forward(ModelStandIn(self, self.lm_head), *args, **kwargs)
                 )
-            warn(cls.__name__, reason)
+            _warn_unfused(cls.__name__, reason)
         return cls.forward(self, *args, **kwargs)
 
     # Dynamo limits the compilations of each code object, so each class gets its own.

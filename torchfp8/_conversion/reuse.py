@@ -19,9 +19,8 @@ from torchfp8._state.reuse import ReusedWeight
 def reuse_weights(model: nn.Module) -> Iterator[None]:
     """Casts each weight of `model` once within the block, instead of twice for each microbatch.
 
-    It costs two bytes for each weight until the block ends. A weight is cast anew after an in-place
-    operator, a replacement or a step of its optimizer. Nothing shows a collective that writes it
-    in place, or a write through `.data` outside that step, so make those outside the block.
+    It costs two bytes for each weight until the block ends. A weight is cast anew after any write
+    or a replacement, so the block may span the training loop.
     Compiled, sharded, parametrized and selectively checkpointed layers cast as usual.
 
     Example:
@@ -38,7 +37,7 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
     # An outer block keeps its own.
     kept = [(site, state, ReusedWeight()) for site, state in plain if state.reuse is None]
 
-    # Fused optimizers, and those that write to `.data`, leave versions as they were.
+    # An optimizer may write through pointers that it took before the weight was watched.
     def before_step(optimizer: Optimizer, *_: object) -> None:
         stepped = [x for group in optimizer.param_groups for x in group["params"]]
         storages = {x.untyped_storage() for x in stepped if x.layout == torch.strided}

@@ -3,12 +3,12 @@
 import contextlib
 import enum
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
 from torchfp8._conversion import classes
-from torchfp8._conversion.names import Modules, is_adapter, without_wrappers
+from torchfp8._conversion.names import Modules, is_adapter, matches, without_wrappers
 
 
 class Role(enum.Enum):
@@ -28,6 +28,8 @@ _ROUTER_CLASS = re.compile(r"(Router(MLP)?|TopKGating|Mo[eE]\w*Gate)$")
 _GATE_NAMES = ("gate", "gating", "wg", "router_gate")
 # These name a head only if the weight has an embedding's shape.
 _OUTPUT_NAMES = ("output", "head", "decoder", "embed_out", "unembed")
+# Where transformers' and diffusers' models list the modules that need fp32.
+_FP32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
 
 
 class Roles:
@@ -41,6 +43,21 @@ class Roles:
         self._heads = {id(each) for owner in modules.values() for each in _declared_heads(owner)}
         # A wrapper comes before what it wraps, so the innermost module is the one that stays.
         self._unwrapped = {without_wrappers(name, modules): each for name, each in modules.items()}
+        self._vocabulary_shape = max(self._table_shapes, default=None)
+        self._fp32_lists = [
+            (f"{name}.".lstrip("."), patterns)
+            for name, module in modules.items()
+            if (patterns := _fp32_list(module))
+        ]
+
+    def is_kept_in_fp32(self, names: Sequence[str], parameter: str) -> bool:
+        return any(
+            matches(pattern, without_wrappers(f"{name.removeprefix(prefix)}.{parameter}", {}))
+            for prefix, patterns in self._fp32_lists
+            for name in names
+            if name.startswith(prefix)
+            for pattern in patterns
+        )
 
     def of(
         self,
@@ -54,14 +71,39 @@ class Roles:
         if id(module) in self._heads or not self._table_weights.isdisjoint(map(id, weights)):
             return Role.HEAD
         for name in names:
-            path, _, leaf = without_wrappers(name, self._modules).rpartition(".")
-            if leaf == "lm_head" or (leaf in _OUTPUT_NAMES and shape in self._table_shapes):
+            parts = without_wrappers(name, self._modules).split(".")
+            if self._is_head(parts, shape):
                 return Role.HEAD
-            owner = self._unwrapped.get(path) if leaf else None
-            is_gate = leaf in _GATE_NAMES and _has_experts(owner)
-            if leaf == "router" or is_gate or _is_router(module) or _is_router(owner):
+            if _is_router(module) or any(self._names_router(x) for x in _enclosing(parts)):
                 return Role.ROUTER
         return Role.BODY
+
+    def _is_head(self, parts: list[str], shape: tuple[int, ...]) -> bool:
+        *wrappers, leaf = parts
+        if leaf == "lm_head" or (leaf in _OUTPUT_NAMES and shape in self._table_shapes):
+            return True
+        if "lm_head" in wrappers:  # It may hold a transform too, which has fewer outputs.
+            head = self._unwrapped.get(".".join(parts[: parts.index("lm_head") + 1]))
+            layers = () if head is None else head.modules()
+            return all(shape[0] >= x.out_features for x in layers if isinstance(x, nn.Linear))
+        return bool(wrappers) and wrappers[-1] in _OUTPUT_NAMES and shape == self._vocabulary_shape
+
+    def _names_router(self, parts: list[str]) -> bool:
+        module, owner = (self._unwrapped.get(".".join(x)) for x in (parts, parts[:-1]))
+        leaf = parts[-1] if parts else ""
+        is_named = leaf == "router" or (leaf in _GATE_NAMES and _has_experts(owner))
+        inner = () if module is None else module.modules()
+        return (is_named or _is_router(module)) and not any(map(_has_experts, inner))
+
+
+def _enclosing(parts: list[str]) -> Iterator[list[str]]:
+    """A module's name, then that of each module around it, the model's too."""
+    return (parts[:depth] for depth in range(len(parts), -1, -1))
+
+
+def _fp32_list(module: nn.Module) -> list[str]:
+    lists = (getattr(module, attribute, None) or () for attribute in _FP32_LISTS)
+    return [pattern for each in lists for pattern in ([each] if isinstance(each, str) else each)]
 
 
 def _declared_heads(module: nn.Module) -> list[nn.Module]:

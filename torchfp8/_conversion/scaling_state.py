@@ -9,19 +9,17 @@ from torch import Tensor, nn
 
 from torchfp8._conversion import classes
 from torchfp8._conversion.names import without_torch_wrappers
-from torchfp8._conversion.roles import Role
+from torchfp8._conversion.selection import default_exclusion
 from torchfp8._conversion.sites import Site, sites
 from torchfp8._conversion.source import reached_from_forward
 from torchfp8._recipe import LONGEST_HISTORY
 from torchfp8._state.history import OPERANDS, AmaxState
-from torchfp8._state.site_state import SiteState
+from torchfp8._state.site_state import SiteState, attribute_for
 
 FORMAT_VERSION = 1
 VERSION_KEY = "format_version"
 _OWN_KEY = "amax_history"
 _AUTOCAST_KEY = re.compile(r"autocast_amax_history_(?P<length>[1-9][0-9]*)")
-# Under this, an unconverted head or router keeps its loaded histories, by their keys' last parts.
-_UNUSED = "_float8_unused_histories"
 
 
 def scaling_state_dict(model: nn.Module) -> dict[str, Tensor]:
@@ -51,8 +49,8 @@ def scaling_state_dict(model: nn.Module) -> dict[str, Tensor]:
 def load_scaling_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     """Restores what `scaling_state_dict` returned. If it does not fit, nothing is changed.
 
-    A head or router in high precision keeps its history, saves it again, and takes it up if it is
-    converted later.
+    A layer that the default leaves in high precision keeps its history, saves it again, and takes
+    it up if it is converted later.
 
     Example:
         checkpoint = torch.load("run.pt")
@@ -74,7 +72,7 @@ def load_scaling_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> No
         site, match = by_name.get(name), _AUTOCAST_KEY.fullmatch(leaf)
         if site is None or not (match or leaf == _OWN_KEY):
             continue
-        if site.state is None and site.role not in (Role.HEAD, Role.ROUTER):
+        if site.state is None and not default_exclusion(site):
             continue
         if match:
             lengths[key] = min(int(match["length"]), LONGEST_HISTORY)
@@ -89,15 +87,16 @@ def load_scaling_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> No
         if site.state is not None:
             _restore(site.state, histories[name])
         elif histories[name]:
-            vars(site.module)[_UNUSED] = {k: x.detach().clone() for k, x in histories[name].items()}
+            kept = {leaf: x.detach().clone() for leaf, x in histories[name].items()}
+            vars(site.module)[_unused_attribute(site)] = kept
 
 
 def unused_histories(site: Site) -> dict[str, Tensor]:
-    return vars(site.module).get(_UNUSED, {})
+    return vars(site.module).get(_unused_attribute(site), {})
 
 
 def drop_unused_histories(site: Site) -> None:
-    vars(site.module).pop(_UNUSED, None)
+    vars(site.module).pop(_unused_attribute(site), None)
 
 
 def take_up_unused_histories(site: Site, layer: SiteState) -> None:
@@ -110,11 +109,17 @@ def take_up_unused_histories(site: Site, layer: SiteState) -> None:
         drop_unused_histories(site)
 
 
+def _unused_attribute(site: Site) -> str:
+    """Where an unconverted site keeps its loaded histories, by their keys' last parts."""
+    return f"{attribute_for(site.parameter)}_unused_histories"
+
+
 def _restore(layer: SiteState, histories: Mapping[str, Tensor]) -> None:
     for leaf in histories.keys() - {_OWN_KEY}:
         layer.autocast_state(len(histories[leaf]))
     for target in layer.amax_states():
-        target.restore(histories.get(_leaf(layer, target)))
+        target.load(histories.get(_leaf(layer, target)))
+    layer.parallel.has_shared_history = False
 
 
 def _is_recent(site: Site) -> bool:
@@ -128,7 +133,7 @@ def _is_recent(site: Site) -> bool:
 def _warn(unconverted: list[str], unsaved: set[str]) -> None:
     if unconverted:
         warnings.warn(
-            f"The saved run had {len(unconverted)} head(s) or router(s) in FP8, such as "
+            f"The saved run had {len(unconverted)} layer(s) in FP8, such as "
             f"{unconverted[0]}, that are now in high precision. Their histories are kept. To "
             "repeat that run exactly, convert with a filter_fn that takes them.",
             stacklevel=3,

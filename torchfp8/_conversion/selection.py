@@ -31,24 +31,22 @@ LEFT_BY_DEFAULT = {
     Role.EXPERT: "experts convert only with experts=True",
 }
 
+# Why a caller's choice left a site out. Pickled models hold these texts.
+BY_SKIP, BY_FILTER = "skip= names it", "filter_fn rejected it"
+
 Filter = Callable[[nn.Module, str], bool]
 
 
 class _SiteName(str):
-    """The name that a filter gets. It brings `large_enough` the role, which takes the model."""
+    """The name that a filter gets. It tells `large_enough` what only the whole model shows."""
 
-    role = Role.BODY
+    is_left_by_default = False
 
     def __reduce__(self) -> tuple[type[str], tuple[str]]:
         return str, (str(self),)
 
 
-def is_wanted(site: Site, filter_fn: Filter | None, takes_experts: bool = False) -> bool:
-    """Whether the filter takes the site or, without one, the default does. It sees no experts."""
-    if site.role is Role.EXPERT:
-        return takes_experts and default_exclusion(site) == LEFT_BY_DEFAULT[Role.EXPERT]
-    if filter_fn is None:
-        return not default_exclusion(site)
+def passes(site: Site, filter_fn: Filter) -> bool:
     module, module_names = site.module, site.module_names
     if (adapter := adapters.adapter_for(type(module))) and adapter.children:
         # A filter is shown only linear layers, so such a module follows its own.
@@ -58,7 +56,7 @@ def is_wanted(site: Site, filter_fn: Filter | None, takes_experts: bool = False)
             return False
     given = [_SiteName(name) for name in module_names]
     for name in given:
-        name.role = site.role
+        name.is_left_by_default = default_exclusion(site) is not None
     return all(filter_fn(module, name) for name in given)
 
 
@@ -107,11 +105,13 @@ def obstacle(site: Site) -> str | None:
     return _weight_obstacle(site) or _forward_obstacle(site.module, site.parameter)
 
 
-def default_exclusion(site: Site) -> str | None:
+def default_exclusion(site: Site, takes_experts: bool = False) -> str | None:
     """Why the site is left alone when there is no filter."""
     if min(site.shape[-2:]) < SMALLEST_DIMENSION:
         return f"a dimension is under {SMALLEST_DIMENSION}"
-    return LEFT_BY_DEFAULT.get(site.role)
+    if site.is_kept_in_fp32:
+        return "the model lists it among the modules to keep in fp32"
+    return None if takes_experts and site.role is Role.EXPERT else LEFT_BY_DEFAULT.get(site.role)
 
 
 def large_enough(module: nn.Module, name: str) -> bool:
@@ -126,10 +126,10 @@ def large_enough(module: nn.Module, name: str) -> bool:
         print(torchfp8.summary(model))
         model(batch).loss.backward()
     """
+    if isinstance(name, _SiteName) and name.is_left_by_default:
+        return False
     for site in sites_of(module):
-        if isinstance(name, _SiteName):
-            site.role = name.role
-        elif site.role is Role.BODY:
+        if site.role is Role.BODY and not isinstance(name, _SiteName):
             site.role = Roles({}).of(module, [name], [], site.shape)
         if not default_exclusion(site):
             rows, columns = _multiplied_shape(site)

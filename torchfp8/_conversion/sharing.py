@@ -38,6 +38,13 @@ def in_scope(module: nn.Module, forward: Callable[[], Result]) -> Result:
     return forward() if scope is None else scope.run(forward)
 
 
+def check(model: nn.Module) -> None:
+    """Raises if a class that was vouched for refuses a subclass."""
+    for cls in {classes.original_class(module) for module in model.modules()}:
+        if known_code.is_vouched(cls):
+            _sharing_class(cls)
+
+
 def install(model: nn.Module) -> None:
     contents: dict[int, _Contents] = {}
     unswapped = [x for x in model.modules() if not isinstance(x, (HoldsFormula, Converted))]

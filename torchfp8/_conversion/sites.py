@@ -20,6 +20,8 @@ class Site:
     #: Whether it is stored as [in_features, out_features].
     transposed: bool
     role: Role = Role.BODY
+    #: Whether a module around it lists it in `_keep_in_fp32_modules`, or the strict form.
+    is_kept_in_fp32: bool = False
     #: Every name under which the module is registered.
     module_names: list[str] = field(default_factory=list)
     #: Each parent of the module, and its name for it.
@@ -35,6 +37,19 @@ class Site:
     def state(self) -> SiteState | None:
         """None unless the site is converted."""
         return vars(self.module).get(attribute_for(self.parameter))
+
+    @property
+    def declined(self) -> str | None:
+        """Why an earlier conversion left it out, if that was its caller's choice."""
+        return vars(self.module).get(f"{attribute_for(self.parameter)}_declined")
+
+    @declined.setter
+    def declined(self, reason: str | None) -> None:
+        name = f"{attribute_for(self.parameter)}_declined"
+        if reason is None:
+            vars(self.module).pop(name, None)
+        else:
+            vars(self.module)[name] = reason
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -88,6 +103,7 @@ def sites(model: nn.Module) -> list[Site]:
                 site.parents.append((modules[parent], child))
     roles = Roles(modules)
     for site in found.values():
+        site.is_kept_in_fp32 = roles.is_kept_in_fp32(site.module_names, site.parameter)
         if site.role is Role.BODY:
             site.role = roles.of(site.module, site.module_names, site.stored_weights(), site.shape)
     return list(found.values())

@@ -1,19 +1,18 @@
 """Keeps frozen weights as FP8 alone, and gives them back."""
 
-import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from torchfp8._conversion import classes, fused_loss
+from torchfp8._conversion import classes
 from torchfp8._conversion.sites import Site
 from torchfp8._conversion.source import METADATA, Path, reached_from_forward
 from torchfp8._nn.projection import is_dtensor
 from torchfp8._nn.stored import replace_frozen
-from torchfp8._recipe import Gemm
+from torchfp8._recipe import Gemm, Recipe
 from torchfp8._scaling import Scaling, is_mx
 from torchfp8._tensor.stored import Form, StoredWeight, stored_in
 from torchfp8._torch_compat import is_fsdp_managed
@@ -23,20 +22,31 @@ def stored_weight(site: Site) -> StoredWeight | None:
     return stored_in(site.module._parameters.get(site.parameter))
 
 
-def store_frozen(model: nn.Module, sites: Sequence[Site]) -> None:
-    """Stores those of the converted `sites` that can be, one at a time, and notes why not."""
-    others = _OtherUses(model)
-    for site in sites:
-        assert site.state is not None
-        site.state.why_not_stored = (
-            None if stored_weight(site) is not None else _store(site, others)
-        )
-    if sites and all(stored_weight(site) is None for site in sites):
-        warnings.warn(
+def plan(
+    model: nn.Module, recipes: Mapping[Site, Recipe], heads: Container[object], warnings: list[str]
+) -> dict[Site, str | None]:
+    """Why each site cannot be stored under its recipe, or None. `heads` are fused with a loss."""
+    others = _OtherUses(model, heads)
+    reasons = {
+        site: None if stored_weight(site) is not None else _obstacle(site, recipe.output, others)
+        for site, recipe in recipes.items()
+    }
+    if reasons and all(reasons.values()):
+        warnings.append(
             "store_frozen=True stored no weight. Freeze them first, with PEFT or "
-            "model.requires_grad_(False). print(torchfp8.summary(model)) gives the reasons.",
-            stacklevel=3,
+            "model.requires_grad_(False). print(torchfp8.summary(model)) gives the reasons."
         )
+    return reasons
+
+
+def store(site: Site, obstacle: str | None) -> None:
+    """Frees the original, so that one weight at a time is held twice. Or it notes the obstacle."""
+    assert site.state is not None
+    site.state.why_not_stored, gemm = obstacle, site.state.recipe.output
+    if obstacle is None and gemm is not None and stored_weight(site) is None:
+        weight = site.module.get_parameter(site.parameter)
+        stored = StoredWeight.of_values(weight, Form(gemm.b, site.shape, site.transposed))
+        replace_frozen(site.module, site.parameter, stored)
 
 
 def check_restorable(site: Site) -> None:
@@ -48,6 +58,8 @@ def check_restorable(site: Site) -> None:
 
 
 def restore(site: Site) -> None:
+    assert site.state is not None
+    site.state.why_not_stored = None
     if (stored := stored_weight(site)) is not None:
         replace_frozen(site.module, site.parameter, stored.in_high_precision())
 
@@ -73,9 +85,9 @@ def notes(model: nn.Module, sites: Sequence[Site]) -> Iterator[tuple[Site, str]]
 class _OtherUses:
     """Finds what in a model uses a weight besides its layer."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, fused_heads: Container[object]) -> None:
         self._modules = dict(model.named_modules(remove_duplicate=False))
-        self._fused_heads = fused_loss.heads(model)
+        self._fused_heads = fused_heads
         self._paths_of = cache(_paths_in_forward)
         # By names alone, so that this keeps no weight alive.
         self._holders: dict[int, list[tuple[str, str]]] = defaultdict(list)
@@ -114,10 +126,8 @@ def _paths_in_forward(cls: type) -> set[Path]:
     return {path for usage in reached_from_forward(cls).values() if usage for path in usage.paths}
 
 
-def _store(site: Site, others: _OtherUses) -> str | None:
-    """Stores the weight, or says why it stays."""
-    assert site.state is not None
-    weight, gemm = site.module._parameters.get(site.parameter), site.state.recipe.output
+def _obstacle(site: Site, gemm: Gemm | None, others: _OtherUses) -> str | None:
+    weight = site.module._parameters.get(site.parameter)
     if weight is None:
         return "it is computed from other tensors"
     if weight.requires_grad:
@@ -133,13 +143,10 @@ def _store(site: Site, others: _OtherUses) -> str | None:
     rows, columns = gemm.b.tile
     if rows == 1 and columns and not is_mx(gemm.b):
         return f"tiles of 1x{columns} cannot serve the input's gradient"
-    form = Form(gemm.b, site.shape, site.transposed)
     if rows > 1 and weight.dim() > 2 and site.shape[-2] % rows:
         return f"tiles of {rows} rows would span two of its matrices"
     if reason := others.of(site, weight):
         return reason
     if not weight.is_meta and not all(x.isfinite() for x in weight.aminmax()):
         return "it is not finite"
-    stored = StoredWeight.of_values(weight, form)
-    replace_frozen(site.module, site.parameter, stored)
     return None

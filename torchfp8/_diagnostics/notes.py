@@ -7,6 +7,7 @@ from torch import nn
 from torchfp8._conversion import fused_loss, storing
 from torchfp8._conversion.scaling_state import unused_histories
 from torchfp8._conversion.sites import Site
+from torchfp8._diagnostics.runs import have_run
 
 # Takes the model and all of its sites, converted or not, and gives a note for any of them.
 Notes = Callable[[nn.Module, Sequence[Site]], Iterable[tuple[Site, str]]]
@@ -17,8 +18,12 @@ def _unused_history(model: nn.Module, sites: Sequence[Site]) -> Iterable[tuple[S
 
 
 def _fused_loss(model: nn.Module, sites: Sequence[Site]) -> Iterable[tuple[Site, str]]:
-    heads = fused_loss.heads(model)
-    return ((site, "fused with the loss") for site in sites if site.module in heads)
+    heads, has_run = fused_loss.heads(model), any(have_run(model, sites).values())
+    for site in sites:
+        if heads.get(site.module) or (site.module in heads and not has_run):
+            yield site, "fused with the loss"
+        elif site.module in heads:
+            yield site, "fuse_loss is on, but other code computed the loss, or none did"
 
 
 def _replaced_recipe(model: nn.Module, sites: Sequence[Site]) -> Iterable[tuple[Site, str]]:

@@ -137,7 +137,7 @@ def _entries(model: nn.Module, found: list[Site]) -> list[tuple[LayerRecord, obj
 def _site_record(site: Site, sharing_parent: str | None) -> LayerRecord:
     kind, state, reason = classes.original_class(site.module).__name__, site.state, obstacle(site)
     if reason or state is None:
-        reason = reason or default_exclusion(site) or "not selected for conversion"
+        reason = reason or default_exclusion(site) or site.declined or "not selected for conversion"
         return LayerRecord(site.name, kind, site.shape, reason=reason)
     device = str(site.stored_weights()[0].device)
     routes = dict.fromkeys(GEMM_NAMES, HIGH_PRECISION)

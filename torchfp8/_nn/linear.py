@@ -63,6 +63,12 @@ class Converted(StoresWeights):
                 state.move_to(parameter.device)
         return self
 
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        # Whatever the keys are: an adapter or an earlier layer changes this one's inputs too.
+        for state in states_of(self):
+            state.notice_loaded_weights()
+        super()._load_from_state_dict(*args, **kwargs)
+
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError(
             "TorchScript cannot compile an FP8 layer. Call torchfp8.convert_from_float8(model) "

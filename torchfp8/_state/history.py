@@ -22,6 +22,9 @@ class AmaxState:
     lineage: "InputLineage | None" = None
     #: Amaxes that wait for the backward pass in which ranks share them.
     withheld: Tensor | None = None
+    #: A checkpoint's weights and histories load in either order. This is whichever awaits the
+    #: other, with the version of `pending` then: a backward pass ends the wait.
+    _lone_load: tuple[str, int] | None = None
 
     def __init__(self, length: int, device: torch.device) -> None:
         if device.type == "meta":
@@ -33,7 +36,11 @@ class AmaxState:
         self._place(device)
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "lineage"}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("lineage", "_lone_load")
+        }
 
     def move_to(self, device: torch.device) -> None:
         if device != self.history.device and device.type != "meta":
@@ -56,8 +63,21 @@ class AmaxState:
         ops._advance_history(history, self.seen.clone(), self.pending, True, 0.0)
         return history
 
-    def restore(self, history: Tensor | None) -> None:
-        """Replaces the history, or empties it. In place, since CUDA graphs hold its address."""
+    def load(self, history: Tensor | None) -> None:
+        """Replaces the history, or empties it."""
+        follows_weights = self._lone_load == ("weights", self.pending._version)
+        self._replace(history)
+        self._lone_load = None if follows_weights else ("history", self.pending._version)
+
+    def notice_loaded_weights(self) -> None:
+        """Empties a history that is of other weights: any but one that was loaded just before."""
+        follows_history = self._lone_load == ("history", self.pending._version)
+        if not follows_history:
+            self._replace(None)
+        self._lone_load = None if follows_history else ("weights", self.pending._version)
+
+    def _replace(self, history: Tensor | None) -> None:
+        """In place, since CUDA graphs hold its address."""
         with torch.no_grad():
             if history is None:
                 self.history.zero_()

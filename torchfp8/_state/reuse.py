@@ -1,5 +1,7 @@
 """A weight's casts, kept from one microbatch to the next."""
 
+import warnings
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -9,7 +11,23 @@ from torchfp8._native import ops
 from torchfp8._recipe import History
 from torchfp8._state.snapshot import Snapshot, has_version
 from torchfp8._tensor.operand import WEIGHT, CastSpec, Operand
-from torchfp8._torch_compat import in_selective_checkpoint
+from torchfp8._torch_compat import (
+    in_selective_checkpoint,
+    is_tracing_operators,
+    is_watched,
+    watch_for_writes,
+)
+
+# For each storage, a token that is replaced after any write. Several weights may share a storage.
+_contents: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
+
+
+def _contents_of(weight: Tensor) -> object | None:
+    """None if writes to it cannot be seen."""
+    storage = weight.untyped_storage()
+    if not is_watched(weight) or storage not in _contents:
+        _contents[storage] = object() if watch_for_writes(weight) else None
+    return _contents[storage]
 
 
 class ReusedWeight:
@@ -61,6 +79,16 @@ class ReusedWeight:
             return None
         if weight.is_cuda and torch.cuda.is_current_stream_capturing():
             return None  # A replay must cast the weight of its own day.
+        if is_tracing_operators():
+            return None  # Its casts are not real, and a graph must not hold ours as constants.
+        if (contents := _contents_of(weight)) is None:
+            warnings.warn(
+                "torchfp8: reuse_weights casts a weight as usual, since it lies in a mapped file "
+                "or in shared memory, where writes cannot be seen. Clone it, or move it to a GPU.",
+                stacklevel=2,
+            )
+            return None
+        made_by = made_by, contents
         if self._kept is not None:
             snapshot, held, held_by, operand = self._kept
             if held_by == made_by and spec.is_within(held) and snapshot.shows(weight):

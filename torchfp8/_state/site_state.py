@@ -37,6 +37,11 @@ class Call(NamedTuple):
 class Parallel(Protocol):
     """What a site leaves to torchfp8.distributed."""
 
+    #: Whether FP8 gather was asked for.
+    fp8_gather: bool
+    #: Whether the ranks' histories are known to be equal, and not empty.
+    has_shared_history: bool
+
     def gathers_fp8(self) -> bool: ...
 
     def gather_note(self) -> str | None:
@@ -80,7 +85,9 @@ class AutocastStates:
     def __getattr__(self, name: str) -> AmaxState:
         if not name.startswith("length_"):
             raise AttributeError(name)
-        state = vars(self)[name] = AmaxState(int(name.removeprefix("length_")), self.device)
+        state = AmaxState(int(name.removeprefix("length_")), self.device)
+        if type(state.history) is Tensor:  # A dry run's is fake.
+            vars(self)[name] = state
         return state
 
 
@@ -156,6 +163,11 @@ class SiteState:
         """The layer's own state, and those that it keeps for autocast."""
         states = (self.amax_state, *vars(self.for_autocast).values())
         return [each for each in states if isinstance(each, AmaxState)]
+
+    def notice_loaded_weights(self) -> None:
+        for state in self.amax_states():
+            state.notice_loaded_weights()
+        self.parallel.has_shared_history = False
 
     def move_to(self, device: torch.device) -> None:
         self.for_autocast.device = device

@@ -3,6 +3,8 @@
 DTensor and FSDP2 take seconds to import, so what needs them is loaded once something is sharded.
 """
 
+from collections.abc import Iterable, Mapping
+
 from torch import Tensor, nn
 
 from torchfp8._conversion.sites import Site, converted_sites
@@ -71,32 +73,32 @@ def precompute_scales(model: nn.Module) -> None:
         measure_together(shards, reusable=True)
 
 
-def check(model: nn.Module, sites: list[Site], fsdp_all_gather: bool) -> None:
-    """Raises if `sites` cannot be converted. Runs before anything is changed."""
-    if _has_fsdp(sites):
+def check(model: nn.Module, gathers: Mapping[Site, bool]) -> None:
+    """Raises if `prepare` cannot take these. Runs before anything is changed."""
+    if _has_fsdp(gathers):
         from torchfp8.distributed._fsdp.adoption import check_reachable
 
-        check_reachable(model, sites, fsdp_all_gather)
+        check_reachable(model, gathers)
 
 
 def check_restorable(model: nn.Module, sites: list[Site]) -> None:
     """Raises if FP8 gather cannot be taken from `sites`. Runs before anything is changed."""
-    check(model, [x for x in sites if x.state and x.state.parallel.gathers_fp8()], True)
+    check(model, {x: True for x in sites if x.state and x.state.parallel.gathers_fp8()})
 
 
-def prepare(model: nn.Module, sites: list[Site], fsdp_all_gather: bool) -> None:
-    """Brings converted `sites` in line with the setting."""
-    for site in sites:
+def prepare(model: nn.Module, gathers: Mapping[Site, bool]) -> None:
+    """Has FSDP2 gather each of these converted sites as FP8, or not."""
+    for site, as_fp8 in gathers.items():
         assert site.state is not None
         state = parallel_state(site.state)
-        state.fp8_gather, state.has_shared_history = fsdp_all_gather, False
+        state.fp8_gather, state.has_shared_history = as_fp8, False
         state.scatter_dim = getattr(site.module, SCATTER_ATTRIBUTE, None)
-    if _has_fsdp(sites):
+    if _has_fsdp(gathers):
         from torchfp8.distributed._fsdp.adoption import adopt_sharded
 
-        adopt_sharded(model, sites)
+        adopt_sharded(model, list(gathers))
     _ddp.notice_conversion(model)
 
 
-def _has_fsdp(sites: list[Site]) -> bool:
+def _has_fsdp(sites: Iterable[Site]) -> bool:
     return any(is_fsdp_managed(site.module) for site in sites)

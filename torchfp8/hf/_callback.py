@@ -7,21 +7,24 @@ import warnings
 import weakref
 import zlib
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import cast
 
 import torch
 from torch import nn
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from torchfp8._conversion.sites import converted_sites
+from torchfp8._conversion.plan import usual_recipe
+from torchfp8._conversion.sites import converted_sites, sites
 from torchfp8._convert import convert_to_float8
 from torchfp8._diagnostics.monitor import monitor
 from torchfp8._diagnostics.report import Report
 from torchfp8._diagnostics.summary import summary
-from torchfp8._recipe import Recipe, as_recipe
+from torchfp8._recipe import PRESETS, Recipe, as_recipe
+from torchfp8.hf import _trainers
 from torchfp8.hf._accelerate import ScalingState, refuse_accelerates_fp8
 
 # Note [Histories in the Trainer's state]
@@ -34,8 +37,11 @@ STATE_KEY = "torchfp8.scaling"
 class Float8Callback(TrainerCallback):
     """Converts the Trainer's model before it is wrapped, and checkpoints its delayed histories.
 
+    In TRL's trainers, the reference model gets the same arithmetic as the policy.
+
     Args:
-        recipe: A preset's name or a `Recipe`.
+        recipe: A preset's name or a `Recipe`. None keeps the model's own, or else is "tensorwise".
+            Where the loss compares batches, as DPO's and GRPO's do, "rowwise" takes its place.
         log_summary: Whether to print `torchfp8.summary` after the first step.
         monitor_every: Prints `torchfp8.monitor`'s report of every step that is a multiple of this,
             adds each layer's effect to `state.log_history`, and keeps the last one in `report`.
@@ -49,7 +55,7 @@ class Float8Callback(TrainerCallback):
 
     def __init__(
         self,
-        recipe: str | Recipe = "tensorwise",
+        recipe: str | Recipe | None = None,
         *,
         log_summary: bool = True,
         monitor_every: int | None = None,
@@ -60,23 +66,43 @@ class Float8Callback(TrainerCallback):
             raise TypeError(f"convert_to_float8 has no option {unknown[0]!r}. It has {known}.")
         if monitor_every is not None and (type(monitor_every) is not int or monitor_every < 1):
             raise ValueError(f"monitor_every is {monitor_every!r}. Pass 1 or more steps, or None.")
-        self.recipe, self.conversion = as_recipe(recipe), conversion
+        self.recipe, self.conversion = None if recipe is None else as_recipe(recipe), conversion
         self.log_summary, self.monitor_every = log_summary, monitor_every
         self.report: Report | None = None
         self._converted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._monitoring, self._owes_summary = ExitStack(), False
+        self._intercepting = ExitStack()
 
     def on_init_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
     ) -> None:
-        self._convert(_model(given))
+        trainer = _trainers.trainer_calling(self)
+        self._convert(_model(given), trainer)
+        if trainer is None:
+            return
+        # No event comes between a later call of `model_init` and the wrapping of its model.
+        if trainer.model_init is not None:
+            make = trainer.call_model_init
+            vars(trainer)["call_model_init"] = lambda *trial: self._convert(make(*trial), trainer)
+        if _trainers.compares_batches(trainer):
+            self._convert_references(trainer)
+            intercept = partial(self._on_assignment, trainer)
+            self._intercepting.enter_context(_trainers.intercepting_assignments(trainer, intercept))
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
     ) -> None:
         self._monitoring.close()  # An earlier run may have been interrupted in a step.
-        model = _model(given)
-        self._convert(model)  # `model_init` has made a new one, or `add_callback` came after.
+        self._intercepting.close()
+        model, trainer = _model(given), _trainers.trainer_calling(self)
+        if model not in self._converted and getattr(trainer, _trainers.CACHE_KEY, None):
+            raise ValueError(
+                "the reference's log-probabilities were computed before Float8Callback was added, "
+                "and without FP8. Pass it to the trainer's constructor, in callbacks=."
+            )
+        self._convert(model, trainer)  # `add_callback` may have come after the constructor.
+        if trainer is not None:
+            self._convert_references(trainer)
         self._owes_summary = self.log_summary
         saved = _stateful(state).pop(STATE_KEY, None)
         if state.global_step == 0 or not _has_histories(model):
@@ -133,14 +159,46 @@ class Float8Callback(TrainerCallback):
     ) -> None:
         self._monitoring.close()
 
-    def _convert(self, model: nn.Module) -> None:
+    def _convert(self, model: nn.Module, trainer: Trainer | None) -> nn.Module:
         refuse_accelerates_fp8()
-        if model not in self._converted:
-            convert_to_float8(model, self.recipe, **self.conversion)  # type: ignore[arg-type]
-            self._converted.add(model)
+        if model in self._converted:
+            return model
+        recipe, own = self.recipe, usual_recipe(sites(model))
+        if trainer is not None and _trainers.compares_batches(trainer):
+            if recipe is None and own in (None, PRESETS["tensorwise"]):
+                recipe = PRESETS["rowwise"]
+            _warn_if_tokens_share_scales(recipe or own, trainer)
+        convert_to_float8(model, recipe, **self.conversion)  # type: ignore[arg-type]
+        self._converted.add(model)
+        return model
+
+    def _convert_references(self, trainer: Trainer) -> None:
+        for name in _trainers.REFERENCES:
+            self._on_assignment(trainer, name, getattr(trainer, name, None))
+
+    def _on_assignment(self, trainer: Trainer, name: str, value: object) -> object:
+        """Gives what the trainer is to hold under `name`."""
+        policy = cast(nn.Module, trainer.model)
+        if name == _trainers.CACHE_KEY and value is not None:
+            return f"{value} {_trainers.arithmetic_of(policy)}"
+        if not (isinstance(value, nn.Module) and _trainers.is_reference(policy, name, value)):
+            return value
+        if self._converted.isdisjoint(value.modules()):  # It is assigned again once it is wrapped.
+            _trainers.convert_like(value, policy)
+            self._converted.add(value)
+        return value
 
     def _monitors(self, step: int) -> bool:
         return self.monitor_every is not None and step % self.monitor_every == 0
+
+
+def _warn_if_tokens_share_scales(recipe: Recipe | None, trainer: Trainer) -> None:
+    if recipe is not None and recipe.output is not None and recipe.output.a.tile[0] != 1:
+        warnings.warn(
+            f"Under the recipe {recipe.name!r} a token's result depends on its batch, and "
+            f"{type(trainer).__name__} learns from the difference between batches. Use 'rowwise'.",
+            stacklevel=2,
+        )
 
 
 def _model(given: dict[str, object]) -> nn.Module:

@@ -12,7 +12,6 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.modules import module as registry
 
-from torchfp8._conversion.names import is_adapter
 from torchfp8._conversion.scaling_state import load_scaling_state_dict, scaling_state_dict
 from torchfp8._conversion.sites import converted_sites, sites
 from torchfp8._convert import convert_to_float8
@@ -156,6 +155,12 @@ class Float8Plugin:
                 )
             for model, state in zip(models, saved, strict=True):
                 load_scaling_state_dict(model, state)
+        elif saved and not self._recipe_was_given:
+            warnings.warn(
+                "The saved run had delayed scaling, and this one goes on under 'tensorwise'. To "
+                "repeat that run, pass the plugin its recipe, such as recipe='delayed'.",
+                stacklevel=2,
+            )
         if self.scaler is not None and "scaler" in state_dict:
             self.scaler.load_state_dict(state_dict["scaler"])
 
@@ -165,17 +170,19 @@ class Float8Plugin:
         with warnings.catch_warnings():
             # This user did not ask to fuse, and a norm that is left alone computes the same.
             warnings.filterwarnings("ignore", "fuse=True")
-            convert_to_float8(module, self.recipe, filter_fn=_of_any_shape, fuse=True)
+            convert_to_float8(module, self.recipe, fuse=True)
 
     def _live_models(self) -> list[nn.Module]:
         return [model for reference in self._models if (model := reference()) is not None]
 
     def _delayed_models(self) -> list[nn.Module]:
-        return [
-            model
-            for model in self._live_models()
-            if any(state.recipe.history for _, state in converted_sites(model))
-        ]
+        def is_delayed(model: nn.Module) -> bool:
+            if converted := converted_sites(model):
+                return any(state.recipe.history for _, state in converted)
+            # Its layers stay in high precision, and keep any histories that a checkpoint has.
+            return bool(self.recipe.history and self.replace_layers is not False and sites(model))
+
+        return list(filter(is_delayed, self._live_models()))
 
     def _device_types(self) -> set[str]:
         # Lightning does not tell a plugin the accelerator, which may be the CPU beside a GPU.
@@ -183,14 +190,9 @@ class Float8Plugin:
         return {self.device, *("cpu" for first in firsts if first is not None and first.is_cpu)}
 
 
-def _of_any_shape(module: nn.Module, name: str) -> bool:
-    """Heads and routers too, as the plugin that this one replaces converts them."""
-    return not is_adapter(name)
-
-
 def _parse_recipe(recipe: str | Recipe | Mapping[str, Any] | None) -> Recipe:
     if recipe is None:
-        return Recipe.delayed()
+        return Recipe.preset("tensorwise")
     if not isinstance(recipe, Mapping):
         return as_recipe(recipe)
     known = [*inspect.signature(Recipe.delayed).parameters, *DEFAULT_ONLY_KEYS]

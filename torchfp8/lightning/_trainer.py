@@ -18,7 +18,7 @@ class Float8Precision(Float8Plugin, *TRAINER_BASES):  # type: ignore[misc]
     Args:
         weights_dtype: The dtype of parameters and inputs.
         recipe: A preset's name, a `Recipe`, or a mapping of the arguments of `Recipe.delayed`.
-            None is delayed scaling.
+            None is "tensorwise".
         replace_layers: None converts linear layers and norms at set-up, True also in
             `init_module`, and False never. A model that has an FP8 layer is not converted further.
         fallback_compute_dtype: The autocast dtype for all that is not FP8. None is `weights_dtype`.

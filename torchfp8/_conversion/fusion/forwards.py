@@ -4,8 +4,7 @@ A fused module runs its own code where that is no longer what was recognised, wh
 would not repeat it exactly, and where FP8 is off. So does a norm when compiled.
 """
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Set
 from functools import cache
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfp8._conversion import classes, experts, sharing
+from torchfp8._conversion.adapters import converted_class
 from torchfp8._conversion.fusion import activations, patterns
 from torchfp8._conversion.fusion.mlps import Mlp, is_idle
 from torchfp8._conversion.fusion.patterns import Match, TorchNorm, WrittenOutNorm
@@ -45,38 +45,52 @@ class Fused(sharing.HoldsFormula):
         return self._float8_match is not None and self._float8_match.holds_for(self)
 
 
-def fuse(model: nn.Module) -> None:
-    found, unsuited = False, []
+#: Experts have no match: their gate is fused within their own forward.
+Fusions = dict[nn.Module, Match | None]
+
+
+def plan(model: nn.Module, in_fp8: Set[nn.Module], warnings: list[str]) -> Fusions:
+    """`in_fp8` are the modules that conversion leaves converted."""
+    fusions: Fusions = {}
+    unsuited = []
     for name, module in model.named_modules():
-        if isinstance(module, GatedExperts) and _has_swiglu(module):
-            found, vars(module)[FUSED_ACTIVATION] = True, module.act_fn
-        if isinstance(module, Converted) or classes.has_foreign_forward(module):
+        if module in in_fp8:
+            is_gated = issubclass(classes.rebased(type(module), converted_class), GatedExperts)
+            if is_gated and _has_swiglu(module):
+                fusions[module] = None
             continue
-        if (match := patterns.recognise(module)) is None:
+        if classes.has_foreign_forward(module) or (match := patterns.recognise(module)) is None:
             continue
         if isinstance(match.pattern, Mlp):
-            if not _feeds_fp8(module, match.pattern):
+            if in_fp8.isdisjoint(_last_layer(module, match.pattern)):
                 continue
-        elif len(shape := _norm_shape(module, match.pattern)) != 1 or not fits_norm_kernel(*shape):
+        elif not _fits_kernel(module, match.pattern):
             unsuited.append(name)
             continue
-        found = True
-        classes.swap(module, _fused_class)
-        vars(module)["_float8_match"] = match
-        vars(module).pop("_float8_saves_fp8", None)
+        classes.rebased(type(module), _fused_class)  # It may refuse a subclass.
+        fusions[module] = match
     if unsuited:
-        warnings.warn(
+        warnings.append(
             f"fuse=True left {len(unsuited)} norms as they are, such as {unsuited[0]}. It fuses "
             f"norms over one dimension that is a multiple of {_C.NORM_WIDTH_MULTIPLE} and at most "
-            f"{_C.WIDEST_NORM}.",
-            stacklevel=3,
+            f"{_C.WIDEST_NORM}."
         )
-    elif not found and _has_fp8(model):
-        warnings.warn(
+    elif in_fp8 and not fusions:
+        warnings.append(
             f"fuse=True found no LayerNorm, RMSNorm or MLP in this {type(model).__name__} "
-            "whose arithmetic it knows, so nothing was fused.",
-            stacklevel=3,
+            "whose arithmetic it knows, so nothing was fused."
         )
+    return fusions
+
+
+def fuse(fusions: Fusions) -> None:
+    for module, match in fusions.items():
+        if match is None:
+            vars(module)[FUSED_ACTIVATION] = module.act_fn
+        else:
+            classes.swap(module, _fused_class)
+            vars(module)["_float8_match"] = match
+            vars(module).pop("_float8_saves_fp8", None)
 
 
 def why_not_fused(module: nn.Module) -> str | None:
@@ -91,9 +105,9 @@ def why_not_fused(module: nn.Module) -> str | None:
     if not match.holds_for(module):
         return "its code, settings or activation have changed since conversion"
     if isinstance(match.pattern, Mlp):
-        if not _feeds_fp8(module, match.pattern):
+        if not any(isinstance(x, Converted) for x in _last_layer(module, match.pattern)):
             return f"{match.pattern.down or match.pattern.first[0]} is not in FP8"
-    elif len(shape := _norm_shape(module, match.pattern)) != 1 or not fits_norm_kernel(*shape):
+    elif not _fits_kernel(module, match.pattern):
         return (
             f"it is not over one dimension that is a multiple of {_C.NORM_WIDTH_MULTIPLE} and at "
             f"most {_C.WIDEST_NORM}"
@@ -110,18 +124,20 @@ def unfuse(model: nn.Module) -> None:
                 vars(module).pop(name, None)
 
 
-def _has_swiglu(module: GatedExperts) -> bool:
+def _has_swiglu(module: nn.Module) -> bool:
     is_gated = experts.has_default_gate(module, classes.original_class(module))
     activation = activations.held_by(module, "act_fn") if is_gated else None
     return activation is not None and activation.name == "silu"
 
 
-def _has_fp8(module: object) -> bool:
-    return isinstance(module, nn.Module) and any(isinstance(x, Converted) for x in module.modules())
+def _last_layer(module: nn.Module, pattern: Mlp) -> Iterable[nn.Module]:
+    """With all that it wraps."""
+    layer = getattr(module, pattern.down or pattern.first[0], None)
+    return layer.modules() if isinstance(layer, nn.Module) else ()
 
 
-def _feeds_fp8(module: nn.Module, pattern: Mlp) -> bool:
-    return _has_fp8(getattr(module, pattern.down or pattern.first[0], None))
+def _fits_kernel(module: nn.Module, norm: TorchNorm | WrittenOutNorm) -> bool:
+    return len(shape := _norm_shape(module, norm)) == 1 and fits_norm_kernel(*shape)
 
 
 def _norm_shape(module: Any, norm: TorchNorm | WrittenOutNorm) -> tuple[int, ...]:

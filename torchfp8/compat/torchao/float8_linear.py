@@ -40,7 +40,7 @@ class Float8Linear(linear.Float8Linear, abc.ABC):
         config = checked(config)
         super().__init__(in_features, out_features, bias, device, dtype, recipe=recipe_of(config))
         self.config = config
-        _parallel.prepare(self, sites(self), config.enable_fsdp_float8_all_gather)
+        _parallel.prepare(self, dict.fromkeys(sites(self), config.enable_fsdp_float8_all_gather))
 
     @classmethod
     def from_float(

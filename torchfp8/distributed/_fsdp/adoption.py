@@ -4,6 +4,7 @@ A parameter stays plain until FSDP2 shards it. So an unsharded model is like any
 that cannot gather FP8 keeps FSDP2's own path.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,14 +45,12 @@ def notice_weight(state: ParallelState, weight: Any) -> None:
         weight._local_tensor = ShardedWeight(_plain(weight), state.layer_id)
 
 
-def check_reachable(model: nn.Module, sites: list[Site], fsdp_all_gather: bool) -> None:
+def check_reachable(model: nn.Module, gathers: Mapping[Site, bool]) -> None:
     """Changing how a weight is gathered takes the module that `fully_shard` was called on."""
     reachable = {inner for outer in _fsdp_modules(model) for inner in outer.modules()}
-    for site in sites:
+    for site, as_fp8 in gathers.items():
         is_outside = is_fsdp_managed(site.module) and site.module not in reachable
-        if is_outside and (
-            fsdp_all_gather or isinstance(next(iter(site.stored_weights()), None), DTensor)
-        ):
+        if is_outside and (as_fp8 or isinstance(next(iter(site.stored_weights()), None), DTensor)):
             raise ValueError(
                 f"{site.name or 'the layer'} is already sharded, as part of a larger module. Pass "
                 "that module, or call convert_to_float8 before fully_shard."

@@ -1,0 +1,184 @@
+"""In TRL's trainers, an unchanged policy agrees with its reference and with itself."""
+
+import importlib
+import math
+
+import pytest
+import torch
+
+import torchfp8
+
+transformers, accelerate, datasets, tokenizers, peft, trl = map(
+    pytest.importorskip, ("transformers", "accelerate", "datasets", "tokenizers", "peft", "trl")
+)
+pytestmark = pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
+
+PAIRS = [
+    {"prompt": "22 33 44", "chosen": " 55 26 27 28", "rejected": " 39 38 37"},
+    {"prompt": "5 6", "chosen": " 7", "rejected": " 8 9 10 11 12"},
+] * 2
+PROMPTS = [{"prompt": row["prompt"], "privileged_context": "4 4"} for row in PAIRS]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate(monkeypatch):
+    monkeypatch.setenv("CI", "true")  # TRL then sends no telemetry.
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    yield
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = str(tmp_path_factory.mktemp("model"))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(64)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="1", pad_token="0"
+    )
+    tokenizer.save_pretrained(path)
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=2, initializer_range=0.2)
+    transformers.LlamaForCausalLM(config).save_pretrained(path)
+    return path
+
+
+@pytest.fixture
+def make(folder, tmp_path, device):
+    def build(name, rows, *, model=folder, callback=None, package="trl", given=None, **options):
+        module = importlib.import_module(package)
+        usual = {
+            "max_steps": 1,
+            "logging_steps": 1,
+            "per_device_train_batch_size": 2,
+            "bf16": False,
+        }
+        usual |= {"report_to": [], "save_strategy": "no", "use_cpu": device == "cpu"}
+        return getattr(module, f"{name}Trainer")(
+            model,
+            args=getattr(module, f"{name}Config")(str(tmp_path), **usual | options),
+            train_dataset=datasets.Dataset.from_list(rows) if isinstance(rows, list) else rows,
+            processing_class=transformers.AutoTokenizer.from_pretrained(folder),
+            callbacks=[fp8()] if callback is None else callback,
+            **given or {},
+        )
+
+    return build
+
+
+def fp8(*recipe, **options):
+    return torchfp8.hf.Float8Callback(*recipe, log_summary=False, **options)
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def first_step(trainer):
+    trainer.train()
+    return trainer.state.log_history[0]
+
+
+def recipes(model):
+    return [record.recipe for record in torchfp8.summary(model)]
+
+
+def reward(completions, **_):
+    return [float(len(each)) for each in completions]
+
+
+@pytest.mark.parametrize("precompute", [False, True])
+@pytest.mark.parametrize("reference", ["made", "given", "adapter off"])
+def test_dpos_first_loss_is_ln_2(make, folder, reference, precompute):
+    given = {
+        "made": {},
+        "given": {"ref_model": load(folder)},
+        "adapter off": {"peft_config": peft.LoraConfig(target_modules="all-linear")},
+    }
+    callback = [fp8(fuse=True, skip="k_proj")]
+    trainer = make(
+        "DPO", PAIRS, given=given[reference], callback=callback, precompute_ref_log_probs=precompute
+    )
+    assert first_step(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-4)
+    assert set(recipes(trainer.model)) == {"rowwise", None}
+    assert type(trainer) is trl.DPOTrainer
+
+
+def test_a_reference_follows_a_policy_that_was_converted_beforehand(make, folder):
+    policy = torchfp8.convert_to_float8(load(folder), "blockwise", skip="q_proj")
+    torchfp8.convert_to_float8(policy, "mxfp8", filter_fn=lambda _, name: "mlp" in name)
+    trainer = make("DPO", PAIRS, model=policy)
+    assert recipes(trainer.ref_model) == [None, *["blockwise"] * 3, *["mxfp8"] * 3, None]
+    assert first_step(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-4)
+
+
+def test_a_policy_that_has_only_the_default_recipe_takes_rowwise(make, folder):
+    trainer = make("DPO", PAIRS, model=torchfp8.convert_to_float8(load(folder)))
+    assert set(recipes(trainer.model)) == set(recipes(trainer.ref_model)) == {"rowwise", None}
+
+
+def test_a_recipe_that_shares_scales_is_taken_if_asked_for_with_a_warning(make):
+    with pytest.warns(UserWarning, match="depends on its batch"):
+        trainer = make("DPO", PAIRS, callback=[fp8("tensorwise")])
+    assert set(recipes(trainer.ref_model)) == {"tensorwise", None}
+
+
+def test_cached_log_probabilities_of_other_arithmetic_are_not_taken(make, tmp_path):
+    datasets.Dataset.from_list(PAIRS).save_to_disk(tmp_path / "rows")
+    for callback in ([], [fp8()], [fp8("mxfp8")]):
+        rows = datasets.load_from_disk(tmp_path / "rows")
+        trainer = make("DPO", rows, callback=callback, precompute_ref_log_probs=True)
+        assert first_step(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-4)
+
+
+def test_a_callback_that_is_added_later_converts_the_reference_or_refuses(make):
+    trainer = make("DPO", PAIRS, callback=[])
+    trainer.add_callback(fp8())
+    assert first_step(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-4)
+    assert "rowwise" in recipes(trainer.ref_model)
+    trainer = make("DPO", PAIRS, callback=[], precompute_ref_log_probs=True)
+    trainer.add_callback(fp8())
+    with pytest.raises(ValueError, match="constructor"):
+        trainer.train()
+
+
+def test_ktos_first_loss_is_a_half(make):
+    rows = [
+        {"prompt": x["prompt"], "completion": x["chosen"], "label": i < 2}
+        for i, x in enumerate(PAIRS)
+    ]
+    assert first_step(make("KTO", rows))["loss"] == pytest.approx(0.5, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["GRPO", "RLOO"])
+def test_an_unchanged_policy_has_no_kl_and_no_clipped_token(make, name):
+    options = {"beta": 0.1, "num_generations": 2, "steps_per_generation": 2, "epsilon": 1e-3}
+    trainer = make(
+        name, PROMPTS, given={"reward_funcs": reward}, max_completion_length=6, **options
+    )
+    logged = first_step(trainer)
+    assert logged["kl"] == pytest.approx(0, abs=1e-5)
+    assert logged["clip_ratio/region_mean"] == 0
+    assert recipes(trainer.ref_model) == recipes(trainer.model) == [*["rowwise"] * 7, None]
+
+
+def test_online_dpos_first_loss_is_ln_2(make, folder):
+    options = {"package": "trl.experimental.online_dpo", "given": {"reward_funcs": reward}}
+    trainer = make("OnlineDPO", PROMPTS, model=load(folder), max_new_tokens=4, **options)
+    assert first_step(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-4)
+    assert "rowwise" in recipes(trainer.ref_model)
+
+
+def test_a_teacher_that_is_the_policys_own_copy_is_a_reference(make):
+    options = {"teacher_model_kind": "ema", "num_generations": 2}
+    trainer = make("SDFT", PROMPTS, package="trl.experimental.sdft", **options)
+    assert trainer.teacher_model is not trainer.model
+    assert recipes(trainer.teacher_model) == [*["rowwise"] * 7, None]
+
+
+def test_sft_keeps_the_default_and_says_that_its_own_head_ran(make):
+    trainer = make("SFT", [{"text": "22 33 44 55"}] * 2, callback=[fp8(fuse_loss=True)])
+    trainer.train()
+    assert set(recipes(trainer.model)) == {"tensorwise", None}
+    assert "other code computed the loss" in torchfp8.summary(trainer.model)[-1].notes[0]

@@ -1,0 +1,179 @@
+"""Decides all that a conversion will do. It reads the model, and changes nothing."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+
+from torch import nn
+
+from torchfp8._conversion import adapters, classes, coverage, fused_loss, sharing, storing
+from torchfp8._conversion.fusion import forwards as fusion
+from torchfp8._conversion.roles import Role
+from torchfp8._conversion.selection import (
+    BY_FILTER,
+    BY_SKIP,
+    Filter,
+    default_exclusion,
+    obstacle,
+    passes,
+    skipped_by,
+)
+from torchfp8._conversion.sites import Site, sites
+from torchfp8._nn.grouped import recipe_for_experts
+from torchfp8._nn.linear import Converted
+from torchfp8._recipe import PRESETS, Recipe
+
+
+@dataclass(frozen=True)
+class Features:
+    """True turns one on, False turns it off, and None keeps what the model has."""
+
+    fsdp_all_gather: bool | None
+    fuse: bool | None
+    fuse_loss: bool | None
+    experts: bool | None
+    store_frozen: bool | None
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            if not isinstance(flag := getattr(self, each.name), bool | None):
+                raise TypeError(f"{each.name} is {flag!r}. Pass True or False, or leave it out.")
+
+
+@dataclass
+class Plan:
+    #: The sites that the call takes, each with its new recipe, or None if it keeps its own.
+    recipes: dict[Site, Recipe | None] = field(default_factory=dict)
+    #: For each of the model's sites, why later calls leave it in high precision, or None.
+    declined: dict[Site, str | None] = field(default_factory=dict)
+    returning: list[Site] = field(default_factory=list)
+    #: The sites that `store_frozen=True` was asked for: why each stays as it is, or None.
+    storing: dict[Site, str | None] = field(default_factory=dict)
+    unstoring: list[Site] = field(default_factory=list)
+    #: Whether FSDP2 gathers each as FP8.
+    gathers: dict[Site, bool] = field(default_factory=dict)
+    #: The language models whose loss is fused afterwards.
+    fused_losses: list[nn.Module] = field(default_factory=list)
+    #: None leaves the modules as they are.
+    fuse: bool | None = None
+    fusions: fusion.Fusions = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def make_plan(
+    model: nn.Module,
+    recipe: Recipe | None,
+    filter_fn: Filter | None,
+    skip: Sequence[str] | None,
+    features: Features,
+) -> Plan:
+    """`skip` adds to the earlier calls' patterns, and None forgets those."""
+    plan, found = Plan(), sites(model)
+    skipped = skipped_by(skip or (), model, found)
+    usual = recipe or usual_recipe(found) or PRESETS["tensorwise"]
+    # A filter is not shown experts, so a call that has one takes them only if it names them.
+    takes_experts = features.experts
+    if takes_experts is None:
+        takes_experts = filter_fn is None and any(x.state and x.role is Role.EXPERT for x in found)
+    for site in found:
+        forgets = skip is None and site.declined == BY_SKIP
+        declined = BY_SKIP if site in skipped else None if forgets else site.declined
+        is_taken = not (declined == BY_SKIP or obstacle(site))
+        if is_taken and site.role is Role.EXPERT:
+            is_taken = takes_experts and bool(site.state or not default_exclusion(site, True))
+        elif is_taken and filter_fn is not None:
+            is_taken = passes(site, filter_fn)
+            declined = None if is_taken or site.state else BY_FILTER
+        elif is_taken and site.state is None:
+            is_taken = not (declined or default_exclusion(site))
+        plan.declined[site] = declined
+        if is_taken:
+            plan.recipes[site] = recipe if site.state else usual
+        elif site.state and (
+            declined == BY_SKIP or (site.role is Role.EXPERT and features.experts is False)
+        ):
+            plan.returning.append(site)
+    check_restorable(plan.returning)
+    in_fp8 = ({site for site in found if site.state} - {*plan.returning}) | {*plan.recipes}
+    for site in plan.recipes:
+        for module in (site.module, *site.owners()):
+            classes.rebased(type(module), adapters.converted_class)  # It may refuse a subclass.
+    sharing.check(model)
+
+    if not plan.recipes:
+        plan.warnings.append(
+            f"No layer of this {type(model).__name__} was converted to FP8. "
+            "print(torchfp8.summary(model)) gives the reasons."
+        )
+    elif all(site.state is None for site in found):
+        is_skipped = {site for site in found if plan.declined[site] == BY_SKIP}
+        plan.warnings += coverage.warnings_of(model, found, plan.recipes, is_skipped, skip or ())
+    _plan_features(plan, model, in_fp8, features)
+    return plan
+
+
+def usual_recipe(found: Sequence[Site]) -> Recipe | None:
+    """What most of the converted layers have. Experts count last, as they may take another."""
+    converted = [(site.role, site.state.recipe) for site in found if site.state is not None]
+    dense = [recipe for role, recipe in converted if role is not Role.EXPERT]
+    counts = Counter(dense or [recipe for _, recipe in converted])
+    return max(counts, key=counts.__getitem__, default=None)
+
+
+def recipe_taken(site: Site, given: Recipe) -> Recipe:
+    return recipe_for_experts(given) if site.role is Role.EXPERT else given
+
+
+def check_restorable(converted: Sequence[Site]) -> None:
+    """Raises if one of these cannot return to high precision."""
+    for site in converted:
+        name, cls = site.name or "the model", classes.original_class(site.module)
+        if issubclass(cls, Converted):
+            raise TypeError(
+                f"{name} is a {cls.__name__}, which has no high-precision class to return to. "
+                "Derive it from nn.Linear and use convert_to_float8."
+            )
+        if classes.has_foreign_forward(site.module):
+            raise ValueError(
+                f"the forward of {name} was replaced after conversion, and may hold the FP8 one. "
+                "Remove it first, with `del layer.forward`."
+            )
+        storing.check_restorable(site)
+
+
+def _plan_features(plan: Plan, model: nn.Module, in_fp8: set[Site], features: Features) -> None:
+    if features.fuse_loss:
+        plan.fused_losses = fused_loss.plan(model, plan.warnings)
+    elif features.fuse_loss is None:
+        plan.fused_losses = fused_loss.fused_in(model)
+    heads = {each.lm_head for each in plan.fused_losses}
+    fusing = [site.state.asked_to_fuse for site in in_fp8 if site.state]
+    has_new_sites = len(fusing) < len(in_fp8)
+    plan.fuse = features.fuse
+    if plan.fuse is None and has_new_sites and fusing and all(fusing):
+        plan.fuse = True
+    if plan.fuse:
+        modules = {module for site in in_fp8 for module in (site.module, *site.owners())}
+        plan.fusions = fusion.plan(model, modules, plan.warnings if features.fuse else [])
+    if features.store_frozen:
+        recipes = {site: site.state.recipe for site in plan.recipes if site.state}
+        recipes |= {site: recipe_taken(site, new) for site, new in plan.recipes.items() if new}
+        plan.storing = storing.plan(model, recipes, heads, plan.warnings)
+    stored = {site for site in plan.recipes if storing.stored_weight(site) is not None}
+    if features.store_frozen is False:
+        plan.unstoring = list(plan.recipes)
+        for site in stored:
+            storing.check_restorable(site)
+        stored = set()
+    stored |= {site for site, reason in plan.storing.items() if reason is None}
+
+    # A fused loss centres its weight, which takes the high-precision values. A stored weight is
+    # gathered as the FP8 that it is. Any other site that has no setting follows the model.
+    old_heads = fused_loss.heads(model)
+    usual = any(site.state.parallel.fp8_gather for site in in_fp8 if site.state)
+    for site in plan.recipes:
+        gathers = features.fsdp_all_gather
+        if gathers is None:
+            had_choice = site.module not in old_heads and storing.stored_weight(site) is None
+            gathers = site.state.parallel.fp8_gather if site.state and had_choice else usual
+        plan.gathers[site] = gathers and site.module not in heads and site not in stored
