@@ -15,6 +15,7 @@ import torch
 
 from benchmarks import (
     experts,
+    finetuning,
     grouped_gemm,
     headline,
     kernels,
@@ -48,17 +49,19 @@ SECTIONS = {
     "traffic": traffic.traffic,
     "any-machine": portable.any_machine,
     "pretrained": pretrained.pretrained,
+    "finetuning": finetuning.finetuning,
 }
-USUAL_SECTIONS = [name for name in SECTIONS if name != "pretrained"]  # That one downloads models.
-SECTIONS_WITHOUT_CEILINGS = {"quantize", "transposes", "step", "experts", "traffic", "pretrained"}
+DOWNLOADING = ("pretrained", "finetuning")
+USUAL_SECTIONS = [name for name in SECTIONS if name not in DOWNLOADING]
+SECTIONS_WITHOUT_CEILINGS = {"quantize", "transposes", "step", "experts", "traffic", *DOWNLOADING}
 PEERS = (*PACKAGES, kernels.TORCH_GEMM, grouped_gemm.TORCH)
 
 
 def parse(argv: list[str] | None) -> tuple[Settings, argparse.Namespace]:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--section", nargs="+", choices=SECTIONS, help="default: all but pretrained")
-    add("--model", nargs="+", default=MODELS, help="Hub names or folders, for --section pretrained")
+    add("--section", nargs="+", choices=SECTIONS, help="default: all that download no model")
+    add("--model", nargs="+", default=MODELS, help="Hub names or folders, for those that do")
     add("--recipe", nargs="+", choices=RECIPES, help="default: all, or three with --headline")
     add("--headline", type=float, metavar="MINUTES", help="the main ratios first, in this time")
     add(

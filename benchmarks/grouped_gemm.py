@@ -27,6 +27,7 @@ ops = torch.ops.torchfp8
 TABLE = "Grouped GEMMs of the experts' backward, rowwise"
 BF16, TORCH = "torch._grouped_mm, bf16", "torch._scaled_grouped_mm"
 RECIPE = torchfp8.Recipe.preset("rowwise")
+LONG_SIDE = 2048
 
 
 class Product:
@@ -81,22 +82,29 @@ class Product:
             *arguments, out_dtype=torch.bfloat16, use_fast_accum=fast_accum
         )
 
-    def ours(self) -> Step:
+    def ours(self, avoids_spills: bool) -> Step:
+        """See Note [The spilling tile]. A layer avoids it only at widths that would take it."""
         groups, gemm = self.mixture.experts, self.gemm
         table = ops._group_table(self.mixture.offsets(self.device), groups * self.mixture.rows)
         (a, _), (b, _) = self.operands
         if self.gives_stack:
             size = (groups, self.m, self.n)
             a_cast, b_cast = (
-                ops._grouped_quantize(x.mT.flatten(0, 1), table, groups, None, scaling.text)[2:]
-                for x, scaling in ((a, gemm.a), (b, gemm.b))
+                ops._grouped_quantize(
+                    x.mT.flatten(0, 1), table, groups, None, scaling.text, None, depth
+                )[2:]
+                for x, scaling, depth in (
+                    (a, gemm.a, LONG_SIDE * groups * avoids_spills),
+                    (b, gemm.b, 0),
+                )
             )
         else:
             size = (groups * self.m, self.n)
             a_cast = ops._grouped_quantize(a.flatten(0, 1), table, groups, gemm.a.text, None)[:2]
             b_cast = ops._grouped_quantize(b, None, groups, gemm.b.text, None)[:2]
         arguments = (*a_cast, gemm.a.text, *b_cast, gemm.b.text, table, size, torch.bfloat16)
-        return lambda call: ops._grouped_scaled_mm.default(*arguments, gemm.fast_accum)
+        fast_accum = avoids_spills and not self.gives_stack
+        return lambda call: ops._grouped_scaled_mm.default(*arguments, fast_accum)
 
 
 def race(settings: Settings, ceilings: Ceilings, gemms: Product) -> Iterator[Measurement]:
@@ -105,7 +113,8 @@ def race(settings: Settings, ceilings: Ceilings, gemms: Product) -> Iterator[Mea
         BF16: gemms.in_bf16,
         TORCH: absent or partial(gemms.torchs, False),
         f"{TORCH}, fast": absent or partial(gemms.torchs, True),
-        OURS: gemms.ours,
+        OURS: partial(gemms.ours, False),
+        f"{OURS}, {'long operand' if gemms.gives_stack else 'fast'}": partial(gemms.ours, True),
     }
     flops = 2 * gemms.mixture.experts * gemms.m * gemms.n * gemms.k
     rivals = Race(settings, checked=True)

@@ -14,14 +14,16 @@ from torch.distributed.fsdp import fully_shard
 import torchfp8
 from benchmarks.floors import Ceilings, cast_bytes
 from benchmarks.kernels import COPY, COPY_BYTES, copy_step, measure_ceilings
-from benchmarks.layers import linear_builders, race_linear
+from benchmarks.layers import linear_builders, race_linear, step_builders
 from benchmarks.measure import Measurement, Pool, Race, Step, guarded, peak_memory
-from benchmarks.rivals import OURS, TORCHAO, Rival, compiled, converted, is_installed
+from benchmarks.rivals import OURS, TORCHAO, Rival, builders_of, compiled, converted, why_absent
 from benchmarks.settings import Settings
 from examples.saved_bytes import saved_bytes
+from torchfp8._native import _C
 
 QUANTIZE = "CPU tensorwise quantize, bf16"
 LINEAR = "CPU Linear, fp32, forward and backward"
+LINEAR_IN_BF16 = "CPU Linear, bf16, forward and backward"
 OVERHEAD = "CPU host overhead"
 SHARDED_OVERHEAD = "CPU host overhead under FSDP2, less its collectives"
 SAVED = "Saved bytes of a Hugging Face model, bf16"
@@ -34,10 +36,6 @@ PEER = Rival(TORCHAO, "tensorwise")
 COMPILED_PEER = Rival(TORCHAO, "tensorwise", compiled=True)
 FAMILIES = ("llama", "qwen3", "phi3", "gemma3_text")
 TENFOLD = ", 10x the tokens"
-
-
-def with_peer(*rivals: Rival) -> list[Rival]:
-    return [rival for rival in rivals if rival.library != TORCHAO or is_installed(TORCHAO)]
 
 
 def quantize_step(settings: Settings, rival: Rival, pool: Pool) -> Step:
@@ -56,8 +54,8 @@ def quantize(settings: Settings) -> list[Measurement]:
     side = 4 * settings.sizes.portable_side
     pool = Pool(settings, (side, side), dtype=torch.bfloat16)
     builders = {COPY: partial(copy_step, pool)}
-    for rival in with_peer(DEFAULT, PEER, COMPILED_PEER):
-        builders[rival.name] = partial(quantize_step, settings, rival, pool)
+    rivals = (DEFAULT, PEER, COMPILED_PEER)
+    builders |= builders_of(settings, rivals, lambda rival: quantize_step(settings, rival, pool))
     copy, *casts = Race(settings).run(QUANTIZE, f"{side}x{side}", builders)
     moved = cast_bytes((torchfp8.Scaling(), None), torch.bfloat16.itemsize, amax_supplied=False)
     for cast in casts:
@@ -65,10 +63,27 @@ def quantize(settings: Settings) -> list[Measurement]:
     return [copy, *casts]
 
 
+def cube_rivals(settings: Settings) -> list[Rival]:
+    recipes = dict.fromkeys((DEFAULT.recipe, *settings.recipes))
+    return [Rival(), *(Rival(OURS, recipe) for recipe in recipes), PEER]
+
+
 def cube(settings: Settings, ceilings: Ceilings, table: str, side: int) -> Iterator[Measurement]:
-    ours = (Rival(OURS, recipe) for recipe in dict.fromkeys((DEFAULT.recipe, *settings.recipes)))
-    race, rivals = Race(settings, checked=True), with_peer(Rival(), *ours, PEER)
+    race, rivals = Race(settings, checked=True), cube_rivals(settings)
     return race_linear(race, ceilings, table, f"{side} cubed", rivals, (side,) * 3)
+
+
+def cube_in_bf16(settings: Settings, side: int) -> list[Measurement]:
+    layer = nn.Linear(side, side, bias=False, dtype=torch.bfloat16)
+    pool = Pool(settings, (side, side), (side, side), dtype=torch.bfloat16)
+    builders = step_builders(settings, layer, cube_rivals(settings), pool)
+    if not has_bf16_instructions():  # torch's own bf16 GEMM could then take minutes.
+        builders = dict.fromkeys(builders, "needs AVX-512 BF16")
+    return Race(settings, checked=True).run(LINEAR_IN_BF16, f"{side} cubed", builders)
+
+
+def has_bf16_instructions() -> bool:
+    return _C.cpu_gemm_dtype() == "bf16"
 
 
 def sharded_step(side: int, rival: Rival, pool: Pool) -> Step:
@@ -139,10 +154,12 @@ def model_saved_bytes(family: str, rival: Rival, tokens: int) -> int:
 
 def saved(settings: Settings) -> Iterator[Measurement]:
     tokens = settings.sizes.portable_side // 2
-    for family, rival in product(FAMILIES, with_peer(Rival(), DEFAULT, FUSED, PEER)):
+    for family, rival in product(FAMILIES, (Rival(), DEFAULT, FUSED, PEER)):
         result = Measurement(SAVED, f"{family}, {tokens} tokens", rival.name, "B")
-        with guarded(result):
-            result.value = model_saved_bytes(family, rival, tokens)
+        result.skipped = why_absent(rival, settings)
+        if result.skipped is None:
+            with guarded(result):
+                result.value = model_saved_bytes(family, rival, tokens)
         yield result
 
 
@@ -151,7 +168,8 @@ def any_machine(settings: Settings, ceilings: Ceilings) -> Iterator[Measurement]
         settings = settings.on_cpu()
         ceilings = measure_ceilings(settings)
     yield from quantize(settings)
-    yield from cube(settings, ceilings, LINEAR, settings.sizes.portable_side)
+    yield from cube(settings, ceilings, LINEAR, 2 * settings.sizes.portable_side)
+    yield from cube_in_bf16(settings, 2 * settings.sizes.portable_side)
     yield from cube(settings, ceilings, OVERHEAD, 16)
     yield from sharded_overhead(settings, 16)
     yield from saved(settings)

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from benchmarks import experts, kernels, layers, portable
+import torch
+
+from benchmarks import experts, finetuning, kernels, layers, portable
 from benchmarks.measure import Measurement
 from benchmarks.rivals import OURS, TORCHAO, Rival
 from benchmarks.settings import Settings
@@ -112,8 +114,11 @@ def any_machine_targets(results: Results) -> Iterator[Target]:
     )
     what = "Tensorwise quantize: speed over compiled torchao"
     yield Target(ANY_MACHINE, what, speed, at_least=4, eager_torchao=peers)
+    over_fp32 = 0.65 if portable.has_bf16_instructions() else 1.25
+    over_bf16 = 1.5 if torch.cpu.get_capabilities().get("amx_bf16") else 1.25
     for what, table, rival, bound in (
-        ("Large Linear: time over nn.Linear's", portable.LINEAR, ours, 1.15),
+        ("Large Linear: time over fp32's", portable.LINEAR, ours, over_fp32),
+        ("Large Linear: time over bf16's", portable.LINEAR_IN_BF16, ours, over_bf16),
         ("Large Linear: peak memory over nn.Linear's", portable.GROWTH_MEMORY, ours, 1.15),
         ("Tiny Linear: time over nn.Linear's", portable.OVERHEAD, ours, 2),
         ("Tiny sharded Linear: time over nn.Linear's", portable.SHARDED_OVERHEAD, ours, 2.5),
@@ -143,6 +148,10 @@ def targets(measurements: list[Measurement], settings: Settings) -> Iterator[Tar
         yield from expert_targets(results)
     if results.rows(portable.QUANTIZE):
         yield from any_machine_targets(results)
+    if results.rows(finetuning.STEP) and settings.device.type == "cpu":
+        ours = Rival(OURS, settings.recipes[0])
+        what = f"Fine-tuning, {ours.name}: tokens/s over {Rival().name}"
+        yield Target(ANY_MACHINE, what, results.ratio(finetuning.STEP, Rival(), ours), at_least=1.2)
 
 
 def speedups_by_width(measurements: list[Measurement], recipe: str) -> dict[int, float]:

@@ -129,7 +129,7 @@ def test_each_fused_kernel_runs_beside_its_rival_and_its_floor(device, tmp_path)
 def test_grouped_gemms_give_their_error_or_why_they_did_not_run(device):
     here = Settings(torch.device(device), "smoke")
     rows = list(grouped_gemm.backward_products(here, Ceilings(1, 1, 1)))
-    assert len(rows) == 3 * 4 * 4
+    assert len(rows) == 3 * 4 * 5
     for row in rows:
         if row.rival.startswith(grouped_gemm.TORCH) and here.capability != (9, 0):
             assert row.skipped == "needs sm_90"
@@ -159,8 +159,8 @@ def test_every_any_machine_target_is_measured():
     rows = list(portable.any_machine(SMOKE, Ceilings(1, 1, 1)))
     assert [row.error for row in rows if row.error] == []
     ratios = [target.ratio for target in targets.targets(rows, SMOKE)]
-    assert len(ratios) == 11
-    assert all(ratio > 0 for ratio in ratios)
+    assert len(ratios) == 12
+    assert sum(ratio > 0 for ratio in ratios) == 11 + portable.has_bf16_instructions()
 
 
 @pytest.mark.parametrize(("family", "bound"), [("llama", 0.42), ("gemma3_text", 0.36)])

@@ -1,9 +1,11 @@
 import importlib
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -81,3 +83,19 @@ def test_the_benchmark_compares_a_pretrained_model_with_its_conversions(
     )
     assert 0 < kl["rowwise"] < kl["rowwise, head too"] < 0.01
     assert 0.98 < cosine["rowwise, head too"] < cosine["rowwise"] < 1
+
+
+def test_the_benchmark_times_fine_tuning_beside_the_unconverted_model(
+    arguments, device, monkeypatch
+):
+    from benchmarks import finetuning, settings
+
+    monkeypatch.setattr(finetuning, "read_text", lambda: " ".join(WORDS * 8))
+    monkeypatch.setitem(settings.SIZES, "smoke", replace(settings.SIZES["smoke"], length=16))
+    chosen = settings.Settings(torch.device(device), "smoke", models=(arguments[0],))
+    rows = list(finetuning.finetuning(chosen, None))
+    assert [row.rival for row in rows if row.value] == [
+        "unconverted",
+        "torchfp8 tensorwise",
+        "torchfp8 tensorwise fused",
+    ]
