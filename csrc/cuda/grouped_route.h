@@ -39,19 +39,22 @@ inline bool has_grouped_gemm(const Hardware& hardware, const GroupedGemm& gemm) 
 //   left operand's row length over the groups, and reads only what the offsets name. So that
 //   operand gets unused columns, and the product the tile of 128x128x128. This needs one long side.
 constexpr int64_t kLongSide = 2048;
+constexpr int64_t kMostBytesAgainstSpills = int64_t{1} << 30;
 
 // Whether the number of tokens decides it, for weights with these sides.
 inline bool may_take_spilling_tile(int64_t outputs, int64_t inputs) {
   return smaller(outputs, inputs) > kBlock && smaller(outputs, inputs) < kLongSide;
 }
 
-// The least row length of the left operand of those weights' gradient. 0 if none would help.
+// The least row length of the left operand of those weights' gradient, which has `outputs` rows.
+// 0 if none would help, or if it would take too much memory.
 inline int64_t depth_against_spills(const Gemm& gemm, int64_t outputs, int64_t inputs,
                                     int64_t groups) {
   const bool helps = gemm.a.tile.is_row() && !gemm.fast_accum &&
                      may_take_spilling_tile(outputs, inputs) &&
                      larger(outputs, inputs) >= kLongSide;
-  return helps ? kLongSide * groups : 0;
+  const int64_t depth = kLongSide * groups;
+  return helps && outputs * depth <= kMostBytesAgainstSpills ? depth : 0;
 }
 
 // has_grouped_gemm(), unless that GEMM has failed its check.

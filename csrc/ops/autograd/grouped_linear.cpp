@@ -6,10 +6,8 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
-#include "cuda/grouped_route.h"
 #include "ops/autograd/linear.h"
-#include "ops/kernels/grouped.h"
-#include "ops/support/device.h"
+#include "ops/kernels/grouped_routes.h"
 #include "ops/support/dispatch.h"
 
 namespace torchfp8::ops {
@@ -54,21 +52,25 @@ struct Groups {
                                     size.size() == 3 ? SymInt(kGroupPadding) : a.data.sym_size(1));
     return (is_one && is_traced() ? one_gemm : any_route)
         .call(a.data, a.scale, to_text(a.scaling), b.data, b.scale, to_text(b.scaling),
-              !is_one && host_table.defined() ? host_table : table, size, dtype, fast_accum);
+              is_one ? table : table_for_each_expert(), size, dtype, fast_accum);
   }
 
   Tensor multiply(const Tensor& a, const Tensor& b, at::ScalarType dtype) const {
     return dispatch<grouped_mm>("torchfp8::_grouped_mm", a.to(dtype), b.to(dtype),
-                                host_table.defined() ? host_table : table, count);
+                                table_for_each_expert(), count);
   }
 
   bool is_traced() const { return table.key_set().has(c10::DispatchKey::Python); }
 
+  // Compiled autograd traces the backward of an eager forward, which has saved both tables.
+  const Tensor& table_for_each_expert() const {
+    return host_table.defined() && !is_traced() ? host_table : table;
+  }
+
   // A graph for a GPU may be traced on a machine that has none.
   bool is_one_gemm(const Gemm& gemm, const SymInt& depth) const {
     return table.is_cuda() && at::hasCUDA() &&
-           cuda::trusts_grouped_gemm(hardware_of(table.device()), verdicts_of(table.device()),
-                                     {gemm.a, gemm.b, fixed(count), padded(fixed(depth))});
+           takes_one_gemm(table.device(), {gemm.a, gemm.b, fixed(count), padded(fixed(depth))});
   }
 
   // These two follow Note [The spilling tile].

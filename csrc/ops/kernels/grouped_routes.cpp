@@ -111,7 +111,10 @@ Tensor multiply_in_one_gemm(const GroupedGemmDevice& device, const GroupedProduc
 }
 
 // Holds both forms of the grouped GEMM against one GEMM for each expert. It waits for the device.
-Verdict check_grouped_gemm(const GroupedGemmDevice& device, const GroupedProduct& like) {
+Verdict check_grouped_gemm(const GroupedGemmDevice& device, const Scaling& scaling) {
+  // The caller may be under a tracer or a checkpoint's mode, and these tensors must be real.
+  const c10::impl::ForceDispatchKeyGuard no_modes(c10::default_included_set,
+                                                  c10::default_excluded_set | c10::python_ks);
   // An idle group, a single row, more than a band, and spare rows.
   constexpr std::array kEnds{0, 1, 198, 198, 328};
   constexpr int64_t kGroups = kEnds.size();
@@ -119,11 +122,10 @@ Verdict check_grouped_gemm(const GroupedGemmDevice& device, const GroupedProduct
   constexpr int64_t kOutputs = 144;
   constexpr int64_t kInputs = 160;
   constexpr double kTolerance = 0x1p-7;  // Each side is rounded to bf16.
-  const c10::Device where = like.a.data.device();
+  const c10::Device where = device.where;
   const Tensor ends = at::empty({kGroups}, at::TensorOptions(at::kCPU).dtype(at::kInt));
   std::ranges::copy(kEnds, writable<int32_t>(ends));
   const Tensor table = group_table(ends.to(where), kRows);
-  const Scaling& scaling = like.a.scaling;
   std::minstd_rand random(cuda::kGroupedMode);
   const int64_t left_depth = scaling.tile.is_row() ? kGroups * kBlock : 0;  // Past the right one's.
   const auto cast = [&](const Tensor& x, bool is_colwise, int64_t least_depth = 0) {
@@ -164,6 +166,19 @@ Verdict check_grouped_gemm(const GroupedGemmDevice& device, const GroupedProduct
   return Verdict::kRight;
 }
 
+template <class Use>
+auto with_gpu(c10::Device device, const Use& use) {
+  const auto library = [](const ScaledGroupedMm& call) {
+    return at::_scaled_grouped_mm(call.self, call.mat2, call.scale_a, call.scale_b, call.offs, {},
+                                  {}, at::kBFloat16, call.use_fast_accum);
+  };
+  return use({.where = device,
+              .hardware = hardware_of(device),
+              .library = library,
+              .verdicts = &verdicts_of(device),
+              .is_capturing = [&] { return is_capturing(device); }});
+}
+
 void check_table(const Tensor& table, const SymInt& groups) {
   TORCH_CHECK_TYPE(table.scalar_type() == at::kInt && table.dim() == 1 && table.is_contiguous(),
                    "the table is not one that _group_table returned.");
@@ -195,6 +210,25 @@ Tensor multiply_each_expert(const GroupedProduct& product) {
       });
 }
 
+bool takes_one_gemm(const GroupedGemmDevice& device, const cuda::GroupedGemm& gemm) {
+  auto& verdict = (*device.verdicts)[cuda::kGroupedMode];
+  // As for cuBLASLt's modes, a capture puts the check off until the next call outside one.
+  if (cuda::has_grouped_gemm(device.hardware, gemm) && verdict == Verdict::kUnchecked &&
+      !device.is_capturing()) {
+    verdict = check_grouped_gemm(device, gemm.a);
+    if (cuda::has_failed(verdict)) {
+      TORCH_WARN("torchfp8: torch's grouped GEMM ",
+                 verdict == Verdict::kWrong ? "gave a wrong result for" : "refused",
+                 " a test product, so each expert takes a GEMM of its own, which is slower.");
+    }
+  }
+  return cuda::trusts_grouped_gemm(device.hardware, *device.verdicts, gemm);
+}
+
+bool takes_one_gemm(c10::Device device, const cuda::GroupedGemm& gemm) {
+  return with_gpu(device, [&](const GroupedGemmDevice& gpu) { return takes_one_gemm(gpu, gemm); });
+}
+
 Tensor multiply_groups_on(const GroupedGemmDevice& device, const GroupedProduct& product) {
   const cuda::GroupedGemm gemm{.a = product.a.scaling,
                                .b = product.b.scaling,
@@ -207,19 +241,9 @@ Tensor multiply_groups_on(const GroupedGemmDevice& device, const GroupedProduct&
                     "device. torchfp8.summary(model) lists each layer's route.");
     return multiply_each_expert(product);
   }
-  auto& verdict = (*device.verdicts)[cuda::kGroupedMode];
-  // As for cuBLASLt's modes, a capture puts the check off until the next call outside one.
-  if (verdict == Verdict::kUnchecked && !device.is_capturing()) {
-    verdict = check_grouped_gemm(device, product);
-    if (cuda::has_failed(verdict)) {
-      TORCH_WARN("torchfp8: torch's grouped GEMM ",
-                 verdict == Verdict::kWrong ? "gave a wrong result for" : "refused",
-                 " a test product, so each expert takes a GEMM of its own, which is slower.");
-    }
-  }
   const bool has_table = product.table.device() == product.a.data.device();
-  return has_table && !cuda::has_failed(verdict) ? multiply_in_one_gemm(device, product)
-                                                 : multiply_each_expert(product);
+  return takes_one_gemm(device, gemm) && has_table ? multiply_in_one_gemm(device, product)
+                                                   : multiply_each_expert(product);
 }
 
 Tensor grouped_scaled_mm(const Tensor& a_data, const Tensor& a_scale, std::string_view a_scaling,
@@ -260,15 +284,8 @@ Tensor grouped_scaled_mm(const Tensor& a_data, const Tensor& a_scale, std::strin
   if (device.is_cpu()) {
     return multiply_each_expert(product);
   }
-  const auto library = [](const ScaledGroupedMm& call) {
-    return at::_scaled_grouped_mm(call.self, call.mat2, call.scale_a, call.scale_b, call.offs, {},
-                                  {}, at::kBFloat16, call.use_fast_accum);
-  };
-  return multiply_groups_on({.hardware = hardware_of(device),
-                             .library = library,
-                             .verdicts = &verdicts_of(device),
-                             .is_capturing = [&] { return is_capturing(device); }},
-                            product);
+  return with_gpu(device,
+                  [&](const GroupedGemmDevice& gpu) { return multiply_groups_on(gpu, product); });
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher passes a SymInt by value.

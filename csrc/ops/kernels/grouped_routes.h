@@ -35,11 +35,17 @@ struct ScaledGroupedMm {
 };
 
 struct GroupedGemmDevice {
+  c10::Device where;
   cuda::Hardware hardware;
   c10::function_ref<Tensor(const ScaledGroupedMm&)> library;
   cuda::ModeVerdicts* verdicts;
   c10::function_ref<bool()> is_capturing;
 };
+
+// The first call that could take the grouped GEMM checks it. So a forward, its recomputation and a
+// traced graph all get one answer, before any of them has multiplied.
+bool takes_one_gemm(const GroupedGemmDevice& device, const cuda::GroupedGemm& gemm);
+bool takes_one_gemm(c10::Device device, const cuda::GroupedGemm& gemm);
 
 // Both return contiguous tensors. The first reads the table on the host.
 Tensor multiply_each_expert(const GroupedProduct& product);

@@ -2,6 +2,7 @@
 #include <ATen/ops/full.h>
 
 #include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <cmath>
 
@@ -194,14 +195,20 @@ struct Device {
     verdicts[cuda::kGroupedMode] = verdict;
   }
 
-  Tensor multiply(const Problem& problem) {
+  template <class Use>
+  auto with(const Use& use) {
     const auto library = [&](ops::ScaledGroupedMm call) {
       ++calls;
       fault(call);
       return run_grouped_model(capability, call);
     };
-    return ops::multiply_groups_on(
-        {{capability, 130100}, library, &verdicts, [&] { return capturing; }}, problem.product);
+    return use({c10::kCPU, {capability, 130100}, library, &verdicts, [&] { return capturing; }});
+  }
+
+  Tensor multiply(const Problem& problem) {
+    return with([&](const ops::GroupedGemmDevice& device) {
+      return ops::multiply_groups_on(device, problem.product);
+    });
   }
 
   int capability;
@@ -244,6 +251,24 @@ TEST_CASE("a weight's gradient avoids the spilling tile without fast accumulatio
   for (const auto& [outputs, inputs] : {std::pair(2048, 2048), {128, 4096}, {1024, 1024}}) {
     CHECK(cuda::depth_against_spills({row, row}, outputs, inputs, 2) == 0);
   }
+  CHECK(cuda::depth_against_spills({row, row}, 2048, 512, 256) == 256 * 2048);
+  CHECK(cuda::depth_against_spills({row, row}, 2048, 512, 257) == 0);  // Past 1 GiB.
+}
+
+TEST_CASE("the route is settled by the first to ask for it, even under a tracer", "[groups]") {
+  Device device(90, cuda::Verdict::kUnchecked);
+  bool works = true;
+  SECTION("with a grouped GEMM that works") {}
+  SECTION("with none") {
+    device.fault = [](ops::ScaledGroupedMm& /*call*/) { TORCH_CHECK_NOT_IMPLEMENTED(false, "no"); };
+    works = false;
+  }
+  const c10::InferenceMode inference(GENERATE(false, true));
+  const c10::impl::IncludeDispatchKeyGuard tracer(c10::DispatchKey::Python);
+  const Scaling row = parse_scaling(kRow);
+  CHECK(works == device.with([&](const ops::GroupedGemmDevice& gpu) {
+    return ops::takes_one_gemm(gpu, {row, row, 4, 32});
+  }));
 }
 
 TEST_CASE("what the grouped GEMM would refuse takes a GEMM for each expert", "[groups]") {
