@@ -64,7 +64,7 @@ class Bf16Gemm::TileSums {
         run_(gemm.run_),
         rows_(index / gemm.tiles_across_, gemm.tiles_down_, job_.m, kPadding),
         columns_(index % gemm.tiles_across_, gemm.tiles_across_, job_.n, kStripWidth),
-        strip_size_(gemm.tile_rows_ * kStripWidth),
+        strip_size_(ptrdiff_t{gemm.tile_rows_} * kStripWidth),
         a_(reinterpret_cast<uint16_t*>(workspace)),
         b_(a_ + (ptrdiff_t{gemm.tile_rows_} * kDecodedPitch)),
         sums_(reinterpret_cast<float*>(b_ + (ptrdiff_t{kStepDepth} * kStripWidth))),

@@ -323,19 +323,32 @@ def test_loaded_weights_are_not_scaled_by_the_old_ones_history(device, assign, k
     assert_identical(train(model), train(fresh))
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_weights_and_their_histories_load_in_either_order(device, order):
+@pytest.mark.parametrize("order", ["wh", "hw", "whw", "hww"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_loaded_history_outlasts_loads_of_weights_until_it_has_run(device, order, compiled):
     model, saved = mlp(device, "delayed"), mlp(device, "delayed")
     train(saved, steps=2)
-    loads = [
-        lambda: model.load_state_dict(saved.state_dict()),
-        lambda: torchfp8.load_scaling_state_dict(model, scaling_state_dict(saved)),
-    ]
-    for load in loads[::order] * 2:
-        load()
+    loads = {
+        "w": lambda: model.load_state_dict(saved.state_dict()),
+        "h": lambda: torchfp8.load_scaling_state_dict(model, scaling_state_dict(saved)),
+    }
+    for kind in order:
+        loads[kind]()
+    with torch.no_grad():
+        (torch.compile(model, backend="aot_eager") if compiled else model)(batch(device))
     assert_identical(scaling_state_dict(model), scaling_state_dict(saved))
     model.load_state_dict(with_larger_weights(saved))
     assert not scaling_state_dict(model)["0.amax_history"].any()
+
+
+def test_a_copy_that_is_made_in_inference_mode_loads(device):
+    saved = mlp(device, "delayed")
+    train(saved, steps=2)
+    with torch.inference_mode():
+        model = copy.deepcopy(saved)
+        model.load_state_dict(saved.state_dict())
+        torchfp8.load_scaling_state_dict(model, scaling_state_dict(saved))
+        assert_identical(scaling_state_dict(model), scaling_state_dict(saved))
 
 
 @pytest.mark.parametrize("own", ["delayed", "tensorwise"])

@@ -118,6 +118,31 @@ def test_a_policy_that_has_only_the_default_recipe_takes_rowwise(make, folder):
     assert set(recipes(trainer.model)) == set(recipes(trainer.ref_model)) == {"rowwise", None}
 
 
+def test_every_tensorwise_layer_takes_rowwise(make, folder):
+    policy = torchfp8.convert_to_float8(load(folder), "blockwise")
+    torchfp8.convert_to_float8(policy, "tensorwise", filter_fn=lambda _, name: "k_proj" in name)
+    make("DPO", PAIRS, model=policy, callback=[fp8(filter_fn=lambda _, name: "mlp" in name)])
+    assert recipes(policy) == ["blockwise", "rowwise", *["blockwise"] * 5, None]
+
+
+def test_one_callback_serves_sft_and_then_dpo(make, folder):
+    policy, callback = load(folder), [fp8()]
+    make("SFT", [{"text": "22 33 44 55"}] * 2, model=policy, callback=callback).train()
+    trainer = make("DPO", PAIRS, model=policy, callback=callback)
+    assert set(recipes(policy)) == set(recipes(trainer.ref_model)) == {"rowwise", None}
+
+
+def test_a_converted_reference_keeps_its_stored_weights_and_follows_the_policy(make, folder):
+    reference = load(folder).requires_grad_(False)
+    torchfp8.convert_to_float8(reference, "rowwise", store_frozen=True, skip="v_proj")
+    stored = reference.model.layers[0].mlp.up_proj.weight
+    trainer = make("DPO", PAIRS, given={"ref_model": reference}, callback=[fp8(skip="k_proj")])
+    assert recipes(reference) == recipes(trainer.model)
+    assert (
+        type(reference.model.layers[0].mlp.up_proj.weight) is type(stored) is not torch.nn.Parameter
+    )
+
+
 def test_a_recipe_that_shares_scales_is_taken_if_asked_for_with_a_warning(make):
     with pytest.warns(UserWarning, match="depends on its batch"):
         trainer = make("DPO", PAIRS, callback=[fp8("tensorwise")])
@@ -177,8 +202,16 @@ def test_a_teacher_that_is_the_policys_own_copy_is_a_reference(make):
     assert recipes(trainer.teacher_model) == [*["rowwise"] * 7, None]
 
 
-def test_sft_keeps_the_default_and_says_that_its_own_head_ran(make):
-    trainer = make("SFT", [{"text": "22 33 44 55"}] * 2, callback=[fp8(fuse_loss=True)])
+def test_a_student_agrees_with_a_teacher_that_is_its_own_model(make, folder):
+    given = {"teacher_model": folder}
+    trainer = make("Distillation", PROMPTS, given=given, max_completion_length=4)
+    assert first_step(trainer)["loss"] == pytest.approx(0, abs=1e-5)
+
+
+def test_sft_keeps_the_default_and_says_that_its_own_head_ran(make, folder):
+    model, tokens = torchfp8.convert_to_float8(load(folder), fuse_loss=True), torch.tensor([[2, 3]])
+    model.train()(tokens, labels=tokens)
+    trainer = make("SFT", [{"text": "22 33 44 55"}] * 2, model=model)
     trainer.train()
     assert set(recipes(trainer.model)) == {"tensorwise", None}
     assert "other code computed the loss" in torchfp8.summary(trainer.model)[-1].notes[0]

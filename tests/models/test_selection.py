@@ -103,6 +103,15 @@ def test_a_head_or_a_router_is_known_inside_a_wrapper():
     ]
 
 
+@pytest.mark.parametrize("name", ["lm_head", "output", "head"])
+def test_a_head_is_known_at_any_depth_beside_a_wider_transform_and_a_longer_table(name):
+    model = nn.ModuleDict({"table": nn.Embedding(64, 32), "positions": nn.Embedding(128, 32)})
+    model["blocks"] = nn.ModuleList([nn.ModuleDict({"output": named(dense=128)})])
+    model[name] = nn.Sequential(nn.Linear(32, 96), nn.Linear(96, 32), named(linear=64))
+    converted = ["blocks.0.output.dense", f"{name}.0", f"{name}.1"]
+    assert converted_names(converted_copy(model)) == converted
+
+
 @pytest.mark.parametrize("attribute", ["_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"])
 @pytest.mark.parametrize("filter_fn", [None, torchfp8.large_enough])
 def test_what_a_model_keeps_in_fp32_stays_in_high_precision(attribute, filter_fn):

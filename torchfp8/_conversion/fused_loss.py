@@ -92,6 +92,11 @@ def heads(model: nn.Module) -> dict[object, bool]:
     return {x.lm_head: bool(x._float8_loss_ran or x._float8_loss_traced) for x in fused_in(model)}
 
 
+def forget_runs(model: nn.Module) -> None:
+    for module in fused_in(model):
+        vars(module).pop("_float8_loss_ran", None)
+
+
 def _outermost_pretrained(module: nn.Module) -> Iterator[nn.Module]:
     """A model inside another of transformers' is given no labels."""
     modeling = sys.modules.get("transformers.modeling_utils")

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -43,7 +44,6 @@ class Roles:
         self._heads = {id(each) for owner in modules.values() for each in _declared_heads(owner)}
         # A wrapper comes before what it wraps, so the innermost module is the one that stays.
         self._unwrapped = {without_wrappers(name, modules): each for name, each in modules.items()}
-        self._vocabulary_shape = max(self._table_shapes, default=None)
         self._fp32_lists = [
             (f"{name}.".lstrip("."), patterns)
             for name, module in modules.items()
@@ -72,21 +72,35 @@ class Roles:
             return Role.HEAD
         for name in names:
             parts = without_wrappers(name, self._modules).split(".")
-            if self._is_head(parts, shape):
+            if self._is_head(module, parts, shape):
                 return Role.HEAD
             if _is_router(module) or any(self._names_router(x) for x in _enclosing(parts)):
                 return Role.ROUTER
         return Role.BODY
 
-    def _is_head(self, parts: list[str], shape: tuple[int, ...]) -> bool:
+    def _is_head(self, module: nn.Module, parts: list[str], shape: tuple[int, ...]) -> bool:
         *wrappers, leaf = parts
-        if leaf == "lm_head" or (leaf in _OUTPUT_NAMES and shape in self._table_shapes):
+        fits_table = shape in self._table_shapes
+        if leaf == "lm_head" or (leaf in _OUTPUT_NAMES and fits_table):
             return True
-        if "lm_head" in wrappers:  # It may hold a transform too, which has fewer outputs.
-            head = self._unwrapped.get(".".join(parts[: parts.index("lm_head") + 1]))
-            layers = () if head is None else head.modules()
-            return all(shape[0] >= x.out_features for x in layers if isinstance(x, nn.Linear))
-        return bool(wrappers) and wrappers[-1] in _OUTPUT_NAMES and shape == self._vocabulary_shape
+        if "lm_head" in wrappers:  # It may hold a transform too: square, and before the head.
+            last = self._last_linear(parts[: parts.index("lm_head") + 1])
+            return module is last or (fits_table and shape[0] != shape[1])
+        # A numbered block's `output` is no head, though a table of positions may have its shape.
+        outside_blocks = itertools.takewhile(lambda part: not part.isdigit(), wrappers)
+        return fits_table and any(
+            part in _OUTPUT_NAMES and module is self._last_linear(parts[: depth + 1])
+            for depth, part in enumerate(outside_blocks)
+        )
+
+    def _last_linear(self, parts: list[str]) -> nn.Module | None:
+        wrapper = self._unwrapped.get(".".join(parts))
+        layers = (
+            [x for x in wrapper.modules() if isinstance(x, nn.Linear)]
+            if wrapper is not None
+            else []
+        )
+        return next(reversed(layers), None)
 
     def _names_router(self, parts: list[str]) -> bool:
         module, owner = (self._unwrapped.get(".".join(x)) for x in (parts, parts[:-1]))

@@ -10,6 +10,8 @@ from torchfp8._recipe import History
 from torchfp8._torch_compat import backward_pass_id
 
 OPERANDS = ("input", "weight", "grad_output")
+# `seen` from the load of a history until the next forward, which takes it for a record of nothing.
+_JUST_LOADED = -1
 
 
 class AmaxState:
@@ -22,9 +24,6 @@ class AmaxState:
     lineage: "InputLineage | None" = None
     #: Amaxes that wait for the backward pass in which ranks share them.
     withheld: Tensor | None = None
-    #: A checkpoint's weights and histories load in either order. This is whichever awaits the
-    #: other, with the version of `pending` then: a backward pass ends the wait.
-    _lone_load: tuple[str, int] | None = None
 
     def __init__(self, length: int, device: torch.device) -> None:
         if device.type == "meta":
@@ -36,11 +35,7 @@ class AmaxState:
         self._place(device)
 
     def __getstate__(self) -> dict[str, object]:
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("lineage", "_lone_load")
-        }
+        return {name: value for name, value in vars(self).items() if name != "lineage"}
 
     def move_to(self, device: torch.device) -> None:
         if device != self.history.device and device.type != "meta":
@@ -64,28 +59,19 @@ class AmaxState:
         return history
 
     def load(self, history: Tensor | None) -> None:
-        """Replaces the history, or empties it."""
-        follows_weights = self._lone_load == ("weights", self.pending._version)
-        self._replace(history)
-        self._lone_load = None if follows_weights else ("history", self.pending._version)
-
-    def notice_loaded_weights(self) -> None:
-        """Empties a history that is of other weights: any but one that was loaded just before."""
-        follows_history = self._lone_load == ("history", self.pending._version)
-        if not follows_history:
-            self._replace(None)
-        self._lone_load = None if follows_history else ("weights", self.pending._version)
-
-    def _replace(self, history: Tensor | None) -> None:
-        """In place, since CUDA graphs hold its address."""
+        """Replaces the history, or empties it: in place, since CUDA graphs hold its address."""
         with torch.no_grad():
             if history is None:
                 self.history.zero_()
             else:
                 self.history.copy_(history)
-        self.seen.zero_()
+        self.seen.fill_(_JUST_LOADED)
         self.pending.zero_()
         self.withheld = None
+
+    def notice_loaded_weights(self) -> None:
+        """Empties a history that has run with other weights. One that is just loaded stays."""
+        self.load(self.history.where(self.seen == _JUST_LOADED, 0))
 
     def begin_step(self, settings: History) -> Tensor:
         """Takes in what backward has recorded, and returns the amaxes to scale by."""

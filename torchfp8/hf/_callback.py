@@ -17,8 +17,8 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from torchfp8._conversion.plan import usual_recipe
-from torchfp8._conversion.sites import converted_sites, sites
+from torchfp8._conversion import fused_loss
+from torchfp8._conversion.sites import converted_sites
 from torchfp8._convert import convert_to_float8
 from torchfp8._diagnostics.monitor import monitor
 from torchfp8._diagnostics.report import Report
@@ -77,6 +77,7 @@ class Float8Callback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
     ) -> None:
         trainer = _trainers.trainer_calling(self)
+        self._converted.clear()  # An earlier trainer's model may need another recipe in this one.
         self._convert(_model(given), trainer)
         if trainer is None:
             return
@@ -103,6 +104,7 @@ class Float8Callback(TrainerCallback):
         self._convert(model, trainer)  # `add_callback` may have come after the constructor.
         if trainer is not None:
             self._convert_references(trainer)
+        fused_loss.forget_runs(model)  # This trainer may compute its own loss.
         self._owes_summary = self.log_summary
         saved = _stateful(state).pop(STATE_KEY, None)
         if state.global_step == 0 or not _has_histories(model):
@@ -163,18 +165,19 @@ class Float8Callback(TrainerCallback):
         refuse_accelerates_fp8()
         if model in self._converted:
             return model
-        recipe, own = self.recipe, usual_recipe(sites(model))
-        if trainer is not None and _trainers.compares_batches(trainer):
-            if recipe is None and own in (None, PRESETS["tensorwise"]):
-                recipe = PRESETS["rowwise"]
-            _warn_if_tokens_share_scales(recipe or own, trainer)
+        recipe, compares = self.recipe, trainer is not None and _trainers.compares_batches(trainer)
+        if compares and recipe is None:
+            _trainers.replace_tensorwise(model)
+            recipe = None if converted_sites(model) else PRESETS["rowwise"]
         convert_to_float8(model, recipe, **self.conversion)  # type: ignore[arg-type]
+        if compares:
+            _warn_if_tokens_share_scales(model, type(trainer).__name__)
         self._converted.add(model)
         return model
 
     def _convert_references(self, trainer: Trainer) -> None:
-        for name in _trainers.REFERENCES:
-            self._on_assignment(trainer, name, getattr(trainer, name, None))
+        for name, model in _trainers.held_models(trainer):
+            self._on_assignment(trainer, name, model)
 
     def _on_assignment(self, trainer: Trainer, name: str, value: object) -> object:
         """Gives what the trainer is to hold under `name`."""
@@ -192,13 +195,14 @@ class Float8Callback(TrainerCallback):
         return self.monitor_every is not None and step % self.monitor_every == 0
 
 
-def _warn_if_tokens_share_scales(recipe: Recipe | None, trainer: Trainer) -> None:
-    if recipe is not None and recipe.output is not None and recipe.output.a.tile[0] != 1:
-        warnings.warn(
-            f"Under the recipe {recipe.name!r} a token's result depends on its batch, and "
-            f"{type(trainer).__name__} learns from the difference between batches. Use 'rowwise'.",
-            stacklevel=2,
-        )
+def _warn_if_tokens_share_scales(model: nn.Module, trainer: str) -> None:
+    for recipe in dict.fromkeys(state.recipe for _, state in converted_sites(model)):
+        if recipe.output is not None and recipe.output.a.tile[0] != 1:
+            warnings.warn(
+                f"Under the recipe {recipe.name!r} a token's result depends on its batch, and "
+                f"{trainer} learns from the difference between batches. Use 'rowwise'.",
+                stacklevel=2,
+            )
 
 
 def _model(given: dict[str, object]) -> nn.Module:

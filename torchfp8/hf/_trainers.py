@@ -11,8 +11,8 @@ from torchfp8._conversion.names import without_wrappers
 from torchfp8._conversion.plan import usual_recipe
 from torchfp8._conversion.roles import Role
 from torchfp8._conversion.sites import Site, sites
-from torchfp8._convert import convert_from_float8, convert_to_float8
-from torchfp8._recipe import Recipe
+from torchfp8._convert import convert_to_float8
+from torchfp8._recipe import PRESETS, Recipe
 
 # Where TRL keeps a model that it compares the policy with.
 REFERENCES = ("ref_model", "teacher_model")
@@ -36,6 +36,12 @@ def compares_batches(trainer: Trainer) -> bool:
     """Whether its loss may subtract what the model gave in different batches."""
     of_trl = {cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")}
     return hasattr(trainer, "ref_model") or (bool(of_trl) and "SFTTrainer" not in of_trl)
+
+
+def held_models(trainer: Trainer) -> Iterator[tuple[str, object]]:
+    """What may be a reference, and under which of `REFERENCES`."""
+    yield from ((name, getattr(trainer, name, None)) for name in REFERENCES)
+    yield from (("teacher_model", x) for x in getattr(trainer, "teacher_models", {}).values())
 
 
 def is_reference(policy: nn.Module, attribute: str, value: object) -> bool:
@@ -72,7 +78,12 @@ def convert_like(reference: nn.Module, policy: nn.Module) -> None:
     recipes, own = arithmetic_of(policy), _by_name(reference)
     states = [site.state for site in sites(policy) if site.state is not None]
     gathers = any(state.parallel.fp8_gather for state in states)
-    convert_from_float8(reference)
+    # The rest is never returned to high precision, which would widen a stored weight.
+    skip = [
+        x.name for key, x in own.items() if x.state or x.role is Role.EXPERT if not recipes.get(key)
+    ]
+    for site in own.values():
+        site.declined = None
     if recipes.keys().isdisjoint(own):
         convert_to_float8(reference, usual_recipe(sites(policy)), fsdp_all_gather=gathers)
     for recipe in dict.fromkeys(filter(None, map(recipes.get, own))):
@@ -83,14 +94,19 @@ def convert_like(reference: nn.Module, policy: nn.Module) -> None:
             reference,
             recipe,
             filter_fn=lambda module, _: module in modules,  # noqa: B023 (it is called at once)
-            skip=[
-                x.name for key, x in own.items() if x.role is Role.EXPERT and not recipes.get(key)
-            ],
+            skip=skip,
             experts=has_experts or None,
             fsdp_all_gather=gathers,
         )
-    if any(state.asked_to_fuse for state in states):
-        convert_to_float8(reference, fuse=True)
+    if states:
+        convert_to_float8(reference, fuse=any(state.asked_to_fuse for state in states))
+
+
+def replace_tensorwise(model: nn.Module) -> None:
+    """It is the default elsewhere, so a layer that has it may never have been given it."""
+    default = PRESETS["tensorwise"]
+    if modules := {x.module for x in sites(model) if x.state and x.state.recipe == default}:
+        convert_to_float8(model, "rowwise", filter_fn=lambda module, _: module in modules)
 
 
 def _by_name(model: nn.Module) -> dict[str, Site]:

@@ -245,13 +245,13 @@ TEST_CASE("a weight's gradient avoids the spilling tile without fast accumulatio
   const int64_t depth = cuda::depth_against_spills({row, row}, 2048, 144, 2);
   problem.product.a.data = ops::or_undefined(
       std::get<2>(ops::grouped_quantize(problem.a, problem.product.table, 2, {}, kRow, {}, depth)));
-  REQUIRE(problem.product.a.data.size(1) == 2 * 2048);
+  REQUIRE(problem.product.a.data.size(1) == 4096);
   problem.check(device.multiply(problem));
 
   for (const auto& [outputs, inputs] : {std::pair(2048, 2048), {128, 4096}, {1024, 1024}}) {
     CHECK(cuda::depth_against_spills({row, row}, outputs, inputs, 2) == 0);
   }
-  CHECK(cuda::depth_against_spills({row, row}, 2048, 512, 256) == 256 * 2048);
+  CHECK(cuda::depth_against_spills({row, row}, 2048, 512, 256) == int64_t{256} * 2048);
   CHECK(cuda::depth_against_spills({row, row}, 2048, 512, 257) == 0);  // Past 1 GiB.
 }
 
