@@ -271,26 +271,6 @@ def test_with_fp8_off_the_values_are_multiplied(device):
         torch.testing.assert_close(step(model, x), expected)
 
 
-@pytest.mark.parametrize("recipe", KINDS)
-def test_a_change_far_below_a_step_is_kept_on_average_and_can_be_undone(device, recipe):
-    weight = stored(frozen(device, (512, 256, 16)), recipe)[0].weight
-    before = weight.clone()
-    change = 0.01 * before.abs() * torch.randn_like(before)
-    rounded_to_nearest = StoredWeight.of_values(before + change, weight.form) - before
-    with pytest.warns(UserWarning, match="rounded stochastically"):
-        weight.data += change
-
-    def kept(difference):
-        return ((difference * change).sum() / change.square().sum()).item()
-
-    assert kept(weight - before) == pytest.approx(1, abs=0.07)
-    assert recipe == "tensorwise" or kept(rounded_to_nearest) < 0.1
-    assert relative_error(weight, before + change) < 0.03
-    with pytest.warns(UserWarning, match="rounded stochastically"):
-        weight.data -= change
-    assert (weight != before).float().mean() < 0.03
-
-
 WRITES = {
     "copy_": lambda w, new: w.copy_(new),
     "data": lambda w, new: setattr(w, "data", new),

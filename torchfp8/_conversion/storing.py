@@ -43,7 +43,10 @@ def store(site: Site, obstacle: str | None) -> None:
     """Frees the original, so that one weight at a time is held twice. Or it notes the obstacle."""
     assert site.state is not None
     site.state.why_not_stored, gemm = obstacle, site.state.recipe.output
-    if obstacle is None and gemm is not None and stored_weight(site) is None:
+    if (stored := stored_weight(site)) is not None:
+        if stored.is_written:
+            replace_frozen(site.module, site.parameter, stored.stored_again())
+    elif obstacle is None and gemm is not None:
         weight = site.module.get_parameter(site.parameter)
         stored = StoredWeight.of_values(weight, Form(gemm.b, site.shape, site.transposed))
         replace_frozen(site.module, site.parameter, stored)
@@ -77,7 +80,8 @@ def weight_scaling(site: Site, gemm_name: str, gemm: Gemm) -> Scaling:
 def notes(model: nn.Module, sites: Sequence[Site]) -> Iterator[tuple[Site, str]]:
     for site in sites:
         if (stored := stored_weight(site)) is not None:
-            yield site, f"stored as {stored.form.scaling.text}"
+            since = ", but changed since, and multiplied in high precision" * stored.is_written
+            yield site, f"stored as {stored.form.scaling.text}{since}"
         elif site.state is not None and site.state.why_not_stored is not None:
             yield site, f"not stored: {site.state.why_not_stored}"
 

@@ -11,7 +11,7 @@ from torchfp8._recipe import PRESETS, Recipe, as_recipe
 from torchfp8._scaling import is_mx
 from torchfp8._state.site_state import Observer, SiteState
 from torchfp8._tensor.operand import LINE, Operand, casts_of_call
-from torchfp8._tensor.stored import StoredWeight
+from torchfp8._tensor.stored import StoredWeight, is_written
 from torchfp8._torch_compat import GROUPED_MMS, checkpoint_like
 
 _TENSORWISE, _ROWWISE = PRESETS["tensorwise"], PRESETS["rowwise"]
@@ -65,7 +65,7 @@ def project_groups(
     """
     _check_local("the experts' weight", weight)
     given = None if state is None else state.recipe_in_effect()
-    if state is None or given is None:
+    if state is None or given is None or is_written(weight):
         return _in_high_precision(input, weight, offsets)
     recipe, operand = recipe_for_experts(given), None
     state.mark_run()

@@ -15,6 +15,7 @@ from torchfp8._recipe import Recipe
 from torchfp8._state.shared_casts import scope_of
 from torchfp8._state.site_state import Call
 from torchfp8._tensor.operand import QUANTIZED, Operand, casts_for
+from torchfp8._tensor.stored import is_written
 from torchfp8._torch_compat import hooks_around, opaque_to_dynamo, register_opaque
 
 Layer = Callable[[Tensor], Tensor]
@@ -58,6 +59,7 @@ def _is_only_its_gemm(layer: object) -> TypeGuard[ConvertedLinear]:
         (forward is _LINEAR_FORWARD or forward is _CONV1D_FORWARD)
         and not list(hooks_around(layer))
         and "weight" in layer._parameters  # A parametrization's is computed each time it is read.
+        and not is_written(layer.weight)
         and layer._float8.observer is None
         and layer._float8.recipe_in_effect() is not None
     )

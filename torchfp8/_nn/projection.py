@@ -9,6 +9,7 @@ from torchfp8._recipe import Recipe
 from torchfp8._state.shared_casts import SharedInput, scope_of
 from torchfp8._state.site_state import Call, SiteState
 from torchfp8._tensor.operand import QUANTIZED, Operand, casts_for, casts_of_call, operand_of
+from torchfp8._tensor.stored import is_written
 from torchfp8._torch_compat import opaque_to_dynamo, register_opaque
 
 HIGH_PRECISION = Recipe(None, None, None)
@@ -22,7 +23,7 @@ def project(
     bias: Tensor | None,
 ) -> Tensor:
     """[..., K] @ [N, K].mT + bias, for the site of `module` that has `state`."""
-    recipe = state.recipe_in_effect()
+    recipe = None if is_written(weight) else state.recipe_in_effect()
     if recipe is None:
         if not state.parallel.gathers_fp8():
             return F.linear(input, weight, bias)

@@ -49,7 +49,7 @@ def stored_parameters(module: nn.Module) -> list[tuple[str, Tensor, StoredWeight
 def replace_frozen(module: nn.Module, name: str, value: Tensor) -> None:
     """Keeps the parameter's object where torch can, so that no optimizer holds on to the old."""
     old, new = module.get_parameter(name), nn.Parameter(value, requires_grad=False)
-    own = (*StoredWeight.part_names, "form", "_is_param")
+    own = (*StoredWeight.part_names, "form", "writes", "_is_param")
     vars(new).update({key: x for key, x in vars(old).items() if key not in own})
     try:
         torch.utils.swap_tensors(old, new)

@@ -1,48 +1,90 @@
-"""Adds a small change to FP8 data without losing it.
+"""Rounds a weight to FP8 without losing a small change to values that came from FP8.
 
-Neighbouring e4m3 values lie 6% to 12% apart, and an adapter's change is mostly smaller. Rounding
-to nearest would give back the old codes, so each element moves with a probability that keeps the
-change on average.
+Neighbouring e4m3 values lie 6% to 12% apart, and a fine-tune's change is mostly smaller. Rounding
+to nearest would give back the old codes, so there each element moves with a probability that keeps
+the change on average. Any other weight is rounded to nearest, which has less error.
 """
+
+import math
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from torchfp8._native import ops
 from torchfp8._scaling import Scaling
+from torchfp8._tensor.layout import pack_data, tile_count, unpack_scale
 
 _FLOAT32_EXPONENT = 0x7F800000
-# Keeps a value that is on the grid, but for fp32's rounding, where it is.
-_MARGIN = 2.0**-12
 # No usual one: draws that also initialized the weights would round them with a bias.
 _SEED = 0x9E3779B9
+_SAMPLES = 2**16
+# bf16 itself has 16 values to an e4m3 step, which these do not see.
+_HARMONICS = 8
+# Rounding to nearest loses about twice a harmonic's size of a small change.
+_LEAST_HARMONIC = 0.015
+
+Parts = tuple[Tensor, Tensor]
 
 
-def with_change(
-    data: Tensor, scale: Tensor, scaling: Scaling, change: Tensor
-) -> tuple[Tensor, Tensor]:
-    """New codes and scales, in the operators' layouts. `change` is fp32, without the padding.
+def to_nearest(matrix: Tensor, scaling: Scaling) -> Parts:
+    """Codes and scales in the operators' layouts, as the other functions here give them."""
+    data, scale, *_ = ops.quantize(matrix, scaling.text)
+    return data.view(torch.uint8), scale
 
-    The draws are fixed, so all ranks agree. They are mirrored for a decrease, so taking a change
-    away again undoes it, except where it crossed a power of two.
-    """
-    rows, columns = change.shape
-    change = functional.pad(change, (0, data.shape[1] - columns, 0, data.shape[0] - rows))
-    target = ops._dequantize(data, scale, scaling.text, torch.float32).add_(change)
-    new_scale = ops.quantize(target, scaling.text)[1]
+
+def rounded(matrix: Tensor, scaling: Scaling) -> Parts:
+    data, scale = to_nearest(matrix, scaling)
+    if matrix.is_meta or not matrix.numel() or not _came_from_grid(matrix, scaling, scale):
+        return data, scale
+    return _stochastically(matrix, scaling, scale)
+
+
+def rounded_again(matrix: Tensor, scaling: Scaling, old_scale: Tensor) -> Parts:
+    """For values that were stored with `old_scale`, and have been changed."""
+    scale = to_nearest(matrix, scaling)[1]
     if scaling.rounding == "none":
         # Another scale would round every element afresh. This clips by half a step at most.
-        new_scale = torch.where(new_scale.isclose(scale, rtol=1 / 32, atol=0), scale, new_scale)
-    ones = torch.ones_like(data, dtype=scaling.dtype)
-    target /= ops._dequantize(ones, new_scale, scaling.text, torch.float32)
+        scale = torch.where(scale.isclose(old_scale, rtol=1 / 32, atol=0), old_scale, scale)
+    return _stochastically(matrix, scaling, scale)
 
+
+def _came_from_grid(matrix: Tensor, scaling: Scaling, scale: Tensor) -> bool:
+    """Whether values crowd at some places between two codes. Ordinary weights lie evenly there."""
+    (rows, columns), limits = matrix.shape, torch.finfo(scaling.dtype)
+    sample = torch.arange(0, matrix.numel(), matrix.numel() // _SAMPLES | 1, device=matrix.device)
+    row, column = sample // columns, sample % columns
+    grid = unpack_scale(scale, scaling, rows, columns).float()
+    grid = grid.reshape(tile_count(rows, scaling.tile[0]), -1)
+    scales = grid[row // (scaling.tile[0] or rows), column // (scaling.tile[1] or columns)]
+    sizes = matrix[row, column].float().abs() / scales
+    steps = _steps(sizes, scaling)
+    # Zeros crowd in any weight, and the step that holds the largest value is filled only in part.
+    top = ((sizes / steps).floor() * steps).max()
+    places = (sizes / steps)[(sizes >= limits.tiny) & (sizes < top)]
+    orders = torch.arange(1, _HARMONICS + 1, device=matrix.device).unsqueeze(1)
+    harmonics = (2 * math.pi * orders * places.frac()).cos().mean(1)
+    chance = 5 / math.sqrt(2 * max(len(places), 1))  # Five standard deviations.
+    return bool(harmonics.abs().max() > max(_LEAST_HARMONIC, chance))
+
+
+def _stochastically(matrix: Tensor, scaling: Scaling, scale: Tensor) -> Parts:
+    """The draws are fixed, so that ranks agree."""
+    (rows, columns), limits = matrix.shape, torch.finfo(scaling.dtype)
+    ones = pack_data(torch.ones_like(matrix, dtype=scaling.dtype)).contiguous()
+    scales = ops._dequantize(ones, scale, scaling.text, torch.float32)[:rows, :columns]
+    target = (matrix / scales).clamp_(limits.min, limits.max)
+    nearest = target.to(scaling.dtype).float()
+    # What a code's value became in the weight's dtype has not changed.
+    is_unchanged = scales.mul_(nearest).to(matrix.dtype) == matrix
+    generator = torch.Generator(matrix.device).manual_seed(_SEED)
+    draws, steps = scales.uniform_(generator=generator), _steps(target, scaling)
+    target.div_(steps).add_(draws).floor_().mul_(steps).clamp_(limits.min, limits.max)
+    codes = torch.where(is_unchanged, nearest, target, out=target).to(scaling.dtype)
+    return pack_data(codes).contiguous(), scale
+
+
+def _steps(scaled: Tensor, scaling: Scaling) -> Tensor:
+    """The distance between the two codes around each fp32 value."""
     limits = torch.finfo(scaling.dtype)
-    binade = (target.view(torch.int32) & _FLOAT32_EXPONENT).view(torch.float32)
-    step = binade.clamp_(min=limits.tiny).mul_(limits.eps)
-    signed_step = step.copysign_(change)
-    draws = torch.empty_like(target).uniform_(
-        _MARGIN, 1 - _MARGIN, generator=torch.Generator(data.device).manual_seed(_SEED)
-    )
-    target.div_(signed_step).add_(draws).floor_().mul_(signed_step)
-    return target.clamp_(limits.min, limits.max).to(scaling.dtype).view(torch.uint8), new_scale
+    binade = (scaled.view(torch.int32) & _FLOAT32_EXPONENT).view(torch.float32)
+    return binade.clamp_(min=limits.tiny).mul_(limits.eps)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, SupportsIndex
 
 import torch
@@ -12,11 +13,11 @@ from torch.utils._pytree import tree_map_only
 
 from torchfp8._native import ops
 from torchfp8._scaling import Scaling, parse_scaling
+from torchfp8._tensor import rounding
 from torchfp8._tensor.layout import pack_data, pack_scale, unpack_scale
 from torchfp8._tensor.operand import Operand, OperandTensor, shape_of_view
 from torchfp8._tensor.parts import matrix_shape
 from torchfp8._tensor.read_only import DequantizedView, map_tensors
-from torchfp8._tensor.rounding import with_change
 from torchfp8._torch_compat import tensor_without_memory, written_by
 
 if TYPE_CHECKING:
@@ -28,8 +29,8 @@ aten = torch.ops.aten
 WAY_OUT = "Call torchfp8.convert_from_float8(model) first, which dequantizes it."
 _NO_MEMORY = "a weight that is stored in FP8 has no memory to share. Call .clone() first."
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-# A write that changes the values by less than this share of their norm is an update of them.
-_LARGEST_UPDATE = 0.25
+# Values that differ from the stored ones by this share of their own norm are another weight.
+_UNRELATED = 0.9
 
 
 class Form(NamedTuple):
@@ -53,16 +54,26 @@ class Form(NamedTuple):
         return whole.mT if self.transposed else whole
 
 
+@dataclass
+class Writes:
+    """What a stored weight shares with its views."""
+
+    #: The values that writes have left, as an unpadded matrix. None while the bytes are current.
+    matrix: Tensor | None = None
+
+
 class StoredWeight(OperandTensor):
     """Layers multiply its bytes. Other operators get its values, in its nominal dtype.
 
     A move, a change of dtype, a transpose and a reshape stay stored, and the last two share the
-    bytes. A write to all of it is rounded into them. A view of a part of it is read-only.
+    bytes. A view of a part of it is read-only. A write to all of it leaves the bytes alone: the
+    result is kept beside them, and layers multiply that, until it is undone or stored again.
     """
 
     rowwise_data: Tensor  # uint8, since plain pickle cannot load an FP8 dtype.
     rowwise_scale: Tensor
     form: Form
+    writes: Writes
     part_names = ("rowwise_data", "rowwise_scale")
 
     @staticmethod
@@ -78,23 +89,42 @@ class StoredWeight(OperandTensor):
         form: Form,
         dtype: torch.dtype,
         shape: Sequence[int] | None = None,
+        writes: Writes | None = None,
     ) -> StoredWeight:
         shape = form.shown_shape if shape is None else shape
         tensor = tensor_without_memory(cls, shape, None, dtype, data.device, _NO_MEMORY)
-        vars(tensor).update(rowwise_data=data, rowwise_scale=scale, form=form)
+        vars(tensor).update(
+            rowwise_data=data, rowwise_scale=scale, form=form, writes=writes or Writes()
+        )
         return tensor
 
     @staticmethod
     def of_values(values: Tensor, form: Form) -> StoredWeight:
-        values = values.detach().float() if values.dtype == torch.float64 else values.detach()
-        data, scale, *_ = ops.quantize(form.matrix_of(values), form.scaling.text)
-        return StoredWeight.of_parts(data.view(torch.uint8), scale, form, values.dtype)
+        values = values.dequantize() if isinstance(values, StoredWeight) else values.detach()
+        values = values.float() if values.dtype == torch.float64 else values
+        parts = rounding.rounded(form.matrix_of(values), form.scaling)
+        return StoredWeight.of_parts(*parts, form, values.dtype)
 
     @staticmethod
     def of_grid(codes: Tensor, grid: Tensor, scaling: Scaling, dtype: torch.dtype) -> StoredWeight:
         """From an unpadded matrix and a scale for each tile. The copies are aligned for a GEMM."""
         data, scale = pack_data(codes).clone(), pack_scale(grid, scaling).clone()
         return StoredWeight.of_parts(data, scale, Form(scaling, tuple(codes.shape)), dtype)
+
+    @property
+    def written(self) -> Tensor | None:
+        return self.writes.matrix
+
+    @property
+    def is_written(self) -> bool:
+        return self.writes.matrix is not None
+
+    def stored_again(self) -> StoredWeight:
+        """With what was written rounded into new bytes."""
+        if self.written is None:
+            return self
+        parts = rounding.rounded_again(self.written, self.form.scaling, self.rowwise_scale)
+        return StoredWeight.of_parts(*parts, self.form, self.dtype, self.shape)
 
     def grid(self) -> Tensor:
         return unpack_scale(self.rowwise_scale, self.form.scaling, *matrix_shape(self.form.shape))
@@ -103,16 +133,22 @@ class StoredWeight(OperandTensor):
         if self.requires_grad and torch.is_grad_enabled():
             refuse_gradient()
         data, scale, text = self.rowwise_data, self.rowwise_scale, self.form.scaling.text
-        if self.shape != self.form.shown_shape:
+        if self.shape != self.form.shown_shape or self.is_written:
             return Operand()
         if self.form.transposed:
             return Operand(colwise_data=data, colwise_scale=scale, scaling=text)
         return Operand(data, scale, scaling=text)
 
     def in_high_precision(self) -> Tensor:
-        text = self.form.scaling.text
-        padded = ops._dequantize(self.rowwise_data, self.rowwise_scale, text, self.dtype)
-        return self.form.shown(padded).reshape(self.shape).contiguous()
+        if self.written is None:
+            matrix = self._matrix_in(self.rowwise_data, self.rowwise_scale)
+        else:
+            matrix = self.written.to(self.dtype, copy=True)
+        return self.form.shown(matrix).reshape(self.shape).contiguous()
+
+    def _matrix_in(self, data: Tensor, scale: Tensor) -> Tensor:
+        rows, columns = matrix_shape(self.form.shape)
+        return ops._dequantize(data, scale, self.form.scaling.text, self.dtype)[:rows, :columns]
 
     def entry_for(self, parameter: Tensor) -> Tensor:
         """What `state_dict` holds. `parameter` is this tensor, or a DTensor around it.
@@ -123,7 +159,7 @@ class StoredWeight(OperandTensor):
         return self.in_high_precision().to("meta" if self.is_meta else "cpu")
 
     def holding(self, parameter: Tensor, values: Tensor) -> Tensor:
-        """A tensor like `parameter`, with `values` rounded to nearest."""
+        """A tensor like `parameter`, which stores `values`."""
         if isinstance(values, StoredWeight) and values.form == self.form:
             return values
         if not self.is_meta and not values.is_meta:
@@ -134,32 +170,43 @@ class StoredWeight(OperandTensor):
         return StoredWeight.of_values(values, self.form)
 
     def write(self, values: Tensor) -> None:
-        if self.is_meta or torch.equal(values, old := self.in_high_precision()):
+        """Takes `values` over."""
+        if self.is_meta:
             return
-        change = self.form.matrix_of(values.float() - old)
-        if change.norm() <= _LARGEST_UPDATE * old.norm(dtype=torch.float32):
-            warnings.warn(
-                "torchfp8: a weight that is stored in FP8 was changed, as by merging an adapter. "
-                "The change is rounded stochastically, which keeps it on average. For exact sums, "
-                "call torchfp8.convert_from_float8(model) first.",
-                stacklevel=1,
-            )
-            parts = with_change(self.rowwise_data, self.rowwise_scale, self.form.scaling, change)
-        else:
-            new = StoredWeight.of_values(values, self.form)
-            parts = new.rowwise_data, new.rowwise_scale
-        self.rowwise_data.copy_(parts[0])
-        self.rowwise_scale.copy_(parts[1])
+        new, stored = (
+            self.form.matrix_of(values),
+            self._matrix_in(self.rowwise_data, self.rowwise_scale),
+        )
+        if torch.equal(new, stored) or _undoes(new, self.written, stored):
+            self.writes.matrix = None
+            return
+        parts = rounding.to_nearest(new, self.form.scaling)
+        is_related = _norm(new - stored) < _UNRELATED * _norm(new)
+        if not is_related or torch.equal(new, self._matrix_in(*parts)):
+            self.copy_bytes(StoredWeight.of_parts(*parts, self.form, self.dtype))
+            return
+        warnings.warn(
+            "torchfp8: a weight that is stored in FP8 was changed, as by merging an adapter. It is "
+            "kept and multiplied in high precision until the change is undone. To store it again, "
+            "call torchfp8.convert_to_float8(model, store_frozen=True).",
+            stacklevel=1,
+        )
+        self.writes.matrix = new.contiguous()
 
     def copy_bytes(self, source: StoredWeight) -> None:
         self.rowwise_data.copy_(source.rowwise_data)
         self.rowwise_scale.copy_(source.rowwise_scale)
+        written = source.written
+        self.writes.matrix = None if written is None else written.to(self.device, copy=True)
 
     def with_parts(
         self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
     ) -> StoredWeight:
         data, scale = change(self.rowwise_data), change(self.rowwise_scale)
-        return StoredWeight.of_parts(data, scale, self.form, dtype or self.dtype, self.shape)
+        writes = Writes(None if self.written is None else change(self.written))
+        return StoredWeight.of_parts(
+            data, scale, self.form, dtype or self.dtype, self.shape, writes
+        )
 
     def view_by(self, func: OpOverload, args: tuple[Any, ...]) -> StoredWeight | None:
         """The view that `func` takes, if it can share the bytes."""
@@ -168,7 +215,9 @@ class StoredWeight(OperandTensor):
             form = form._replace(transposed=not form.transposed)
         elif shape is None:
             return None
-        return self.of_parts(self.rowwise_data, self.rowwise_scale, form, self.dtype, shape)
+        return self.of_parts(
+            self.rowwise_data, self.rowwise_scale, form, self.dtype, shape, self.writes
+        )
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -238,7 +287,9 @@ class StoredWeight(OperandTensor):
             self.copy_(value.detach())
             value = self.with_parts(lambda x: x.to(value.device), value.dtype)
         super().__setattr__("data", value)
-        vars(self).update({name: vars(value)[name] for name in (*self.part_names, "form")})
+        vars(self).update(
+            {name: vars(value)[name] for name in (*self.part_names, "form", "writes")}
+        )
 
     def requires_grad_(self, requires_grad: bool = True) -> StoredWeight:
         # FSDP2 and transformers wrap a tensor in nn.Parameter, which asks for a gradient, before
@@ -273,7 +324,8 @@ class StoredWeight(OperandTensor):
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         scaling, *rest = self.form
         parts = self.rowwise_data, self.rowwise_scale, scaling.text, *rest
-        return _rebuild, (*parts, self.dtype, tuple(self.shape), isinstance(self, nn.Parameter))
+        shown = self.dtype, tuple(self.shape), isinstance(self, nn.Parameter)
+        return _rebuild, (*parts, *shown, self.written)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (
@@ -282,14 +334,18 @@ class StoredWeight(OperandTensor):
         )
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        if self.is_written:  # A compiled graph is guarded by the context, so that differs too.
+            return [*self.part_names, "written"], (self.form, self.dtype, "written")
         return list(self.part_names), (self.form, self.dtype)
 
     @classmethod
     def __tensor_unflatten__(
         cls, parts: dict[str, Tensor], context: Any, size: Sequence[int], stride: Sequence[int]
     ) -> StoredWeight:
-        form, dtype = context
-        return cls.of_parts(parts["rowwise_data"], parts["rowwise_scale"], form, dtype, size)
+        (form, dtype, *_), writes = context, Writes(parts.get("written"))
+        return cls.of_parts(
+            parts["rowwise_data"], parts["rowwise_scale"], form, dtype, size, writes
+        )
 
 
 def stored_in(tensor: object) -> StoredWeight | None:
@@ -298,8 +354,26 @@ def stored_in(tensor: object) -> StoredWeight | None:
     return local if isinstance(local, StoredWeight) else None
 
 
+def is_written(weight: Tensor) -> bool:
+    """Whether it is stored and changed. A cast of its values would round the change away."""
+    return isinstance(weight, StoredWeight) and weight.is_written
+
+
 def refuse_gradient() -> NoReturn:
     raise RuntimeError(f"a weight that is stored in FP8 can have no gradient. {WAY_OUT}")
+
+
+def _norm(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dtype=torch.float32)
+
+
+def _undoes(new: Tensor, old: Tensor | None, stored: Tensor) -> bool:
+    """Whether `new` has taken `old` back to `stored`, but for the rounding of both sums."""
+    if old is None:
+        return False
+    change, left = old - stored, new - stored
+    slack = stored.abs().add_(change.abs().max()).mul_(2 * torch.finfo(new.dtype).eps)
+    return bool(_norm(left) < _norm(change) and (left.abs_() <= slack).all())
 
 
 def _exchanges_last_two(func: OpOverload, args: tuple[Any, ...]) -> bool:
@@ -338,10 +412,11 @@ def _rebuild(
     dtype: torch.dtype,
     shape: tuple[int, ...],
     is_parameter: bool,
+    written: Tensor | None = None,
 ) -> Tensor:
     """Saved files refer to this function, so its name and arguments are kept for good."""
     form = Form(parse_scaling(text), stored_shape, transposed)
-    tensor = StoredWeight.of_parts(data, scale, form, dtype, shape)
+    tensor = StoredWeight.of_parts(data, scale, form, dtype, shape, Writes(written))
     return nn.Parameter(tensor, False) if is_parameter else tensor
 
 

@@ -15,6 +15,7 @@ from torchfp8._tensor.parts import scale_shape
 from torchfp8._tensor.stored import Form, StoredWeight
 
 _MANTISSA = 0x007FFFFF
+_MAGNITUDE = 0x7F  # Of an e4m3 code. All of these bits are set in NaN.
 
 
 class Scheme(NamedTuple):
@@ -116,7 +117,9 @@ def scheme_of(config: object, where: str) -> Scheme:
 def encoded(weight: Tensor, scheme: Scheme, scaling: Scaling) -> tuple[Tensor, Tensor]:
     """A matrix's codes and scales. One that is stored keeps its codes, if the format can."""
     shape = tuple(weight.shape)
-    if not (isinstance(weight, StoredWeight) and _keeps_codes(weight.form, shape, scheme)):
+    if isinstance(weight, StoredWeight) and _keeps_codes(weight.form, shape, scheme):
+        weight = weight.stored_again()
+    else:
         weight = StoredWeight.of_values(weight, Form(scaling, shape))
     codes = weight.form.shown(weight.rowwise_data).view(torch.float8_e4m3fn)
     grid = weight.grid().expand(scale_shape(shape, scheme.scaling))
@@ -155,8 +158,10 @@ def decoded(key: str, codes: Tensor, scale: Tensor, scheme: Scheme, dtype: torch
         return torch.stack([decoded(key, *pair, scheme, dtype) for pair in pairs])
 
     grid = (scale.view(torch.float8_e8m0fnu) if is_exponent else scale).float()
-    if not grid.isfinite().all():
-        raise ValueError(f"{scale_key} is not finite. Export the checkpoint again.")
+    if not (grid.isfinite() & (grid > 0)).all():
+        raise ValueError(f"{scale_key} is not finite and positive. Export the checkpoint again.")
+    if ((codes.view(torch.uint8) & _MAGNITUDE) == _MAGNITUDE).any():
+        raise ValueError(f"{key} holds NaN. Export the checkpoint again.")
     if is_mx(scaling):
         grid = _least_for_zeros(codes, scale.view(torch.uint8)).view(torch.float8_e8m0fnu)
     elif (grid.view(torch.int32) & _MANTISSA).any():
@@ -166,6 +171,6 @@ def decoded(key: str, codes: Tensor, scale: Tensor, scheme: Scheme, dtype: torch
 
 def _least_for_zeros(codes: Tensor, exponents: Tensor) -> Tensor:
     """Backward takes the largest of 32 rows' scales, and some writers give zeros a scale of 1."""
-    magnitudes = codes.view(torch.uint8) & 0x7F
+    magnitudes = codes.view(torch.uint8) & _MAGNITUDE
     tiles = torch.nn.functional.pad(magnitudes, (0, -codes.shape[1] % 32)).unflatten(1, (-1, 32))
     return exponents * (tiles.amax(-1) > 0)

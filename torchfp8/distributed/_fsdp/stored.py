@@ -209,7 +209,8 @@ def adopt_if_stored(state: ParallelState, record: Record) -> None:
     rank, ranks = (0, 1) if dim is None else (mesh.get_local_rank(dim), mesh.size(dim))
     local, chunk = parameter._local_tensor, ceil_div(len(whole), ranks)
     start = rank * chunk * math.prod(whole.shape[1:])
-    shard = StoredShard.of_whole(whole, Sharding(chunk), start, local.shape).to(local.device)
+    shard = StoredShard.of_whole(whole.stored_again(), Sharding(chunk), start, local.shape)
+    shard = shard.to(local.device)
     parameter.requires_grad_(False)  # Moving it to the mesh's device, FSDP2 asked for a gradient.
     parameter._local_tensor = shard
     record.param._sharded_param_data = shard.view(-1)

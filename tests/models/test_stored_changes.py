@@ -1,0 +1,155 @@
+"""A change to a weight that came from FP8 is never lost, and undoing it restores the bytes."""
+
+import copy
+import io
+import random
+
+import pytest
+import torch
+from model_helpers import assert_same, relative_error
+from torch import nn
+
+import torchfp8
+from torchfp8._tensor.stored import StoredWeight
+
+pytestmark = pytest.mark.filterwarnings("ignore:torchfp8. (cuBLASLt|a weight)")
+KINDS = ["tensorwise", "rowwise", "blockwise", "mxfp8"]
+UP = "model.layers.0.mlp.up_proj"
+
+
+def stored(model, recipe=None):
+    return torchfp8.convert_to_float8(model.requires_grad_(False), recipe, store_frozen=True)
+
+
+def layer_of(device, dtype, side=512):
+    layer = nn.Linear(side, side, bias=False, device=device, dtype=dtype)
+    nn.init.normal_(layer.weight, std=0.02)
+    return layer
+
+
+def parts(weight):
+    return weight.rowwise_data.clone(), weight.rowwise_scale.clone()
+
+
+def change_of(weight, size):
+    return (size * weight.clone().float().std() * torch.randn(weight.shape).to(weight.device)).to(
+        weight.dtype
+    )
+
+
+def kept(after, before, change):
+    difference, change = after.clone().float() - before.float(), change.float()
+    return ((difference * change).sum() / change.square().sum()).item()
+
+
+@pytest.mark.parametrize("recipe", KINDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_changed_weight_is_multiplied_as_it_is_until_that_is_undone(device, recipe, dtype):
+    layer, x = stored(layer_of(device, dtype, 200), recipe), torch.randn(8, 200).to(device, dtype)
+    torch._dynamo.reset()
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    before, output, values = parts(layer.weight), compiled(x), layer.weight.clone()
+    change = change_of(values, 0.003)
+    with pytest.warns(UserWarning, match="multiplied in high precision"):
+        layer.weight.data += change
+    torch.save(layer, file := io.BytesIO())
+    pickled = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for each in (layer, compiled, copy.deepcopy(layer), pickled):
+        assert_same(each(x), nn.functional.linear(x, values + change))
+    assert "changed since" in torchfp8.summary(layer)[0].notes[0]
+    layer.weight.data -= change
+    assert_same([parts(layer.weight), layer(x), compiled(x)], [before, output, output])
+
+
+def test_undoing_one_of_two_changes_keeps_the_other(device):
+    weight = stored(layer_of(device, torch.bfloat16)).weight
+    before, small, large = weight.clone(), change_of(weight, 0.003), change_of(weight, 0.03)
+    weight.add_(small).add_(large).sub_(large)
+    assert kept(weight, before, small) > 0.8
+
+
+def test_a_fused_mlp_and_stored_experts_multiply_a_changed_weight(device):
+    pytest.importorskip("transformers")
+    from tiny_models import tiny
+
+    for family in ("llama", "qwen3_moe"):
+        model = tiny(family, torch.float32).to(device).requires_grad_(False)
+        torchfp8.convert_to_float8(model, "rowwise", fuse=True, experts=True, store_frozen=True)
+        mlp, x = model.model.layers[0].mlp, torch.randn(1, 8, 128, device=device)
+        for weight in mlp.parameters():
+            if isinstance(weight, StoredWeight):
+                weight.data += change_of(weight, 0.01)
+        plain = torchfp8.convert_from_float8(copy.deepcopy(model)).model.layers[0].mlp
+        assert relative_error(mlp(x), plain(x)) < 1e-5
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "mxfp8"])
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_merges_and_unmerges_of_a_changing_adapter_leave_the_bytes(device, recipe, safe_merge):
+    peft = pytest.importorskip("peft")
+    model = nn.Sequential(layer_of(device, torch.bfloat16, 64))
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["0"]))
+    layer = torchfp8.convert_to_float8(model, recipe, store_frozen=True).base_model.model[0]
+    before = parts(layer.base_layer.weight)
+    for _ in range(250):
+        adapter = layer.lora_B["default"].weight.data
+        adapter += 0.001 * torch.randn_like(adapter)
+        layer.merge(safe_merge)
+        assert layer.base_layer.weight.is_written
+        layer.unmerge()
+        assert not layer.base_layer.weight.is_written
+    assert_same(parts(layer.base_layer.weight), before)
+
+
+@pytest.mark.parametrize("recipe", KINDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "initialize", [nn.init.normal_, nn.init.kaiming_uniform_, nn.init.orthogonal_]
+)
+def test_ordinary_weights_round_to_nearest_and_dequantized_ones_stay(recipe, dtype, initialize):
+    layer = nn.Linear(260, 300, bias=False)
+    initialize(layer.weight).data[:, ::3] = 0
+    scaling = torchfp8.Recipe.preset(recipe).output.b
+    expected = torchfp8.quantize(layer.to(dtype).weight.detach(), scaling).dequantize()
+    assert_same(stored(layer, recipe).weight.clone(), expected)
+    assert_same(stored(torchfp8.convert_from_float8(layer), recipe).weight.clone(), expected)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_change_survives_any_way_to_a_file(seed, tmp_path):
+    """Rounding adds noise, so the change is measured along itself, over 3M elements."""
+    pytest.importorskip("transformers")
+    from tiny_models import tiny
+
+    choose = random.Random(seed).choice
+    schemes, dtype = ["block", "row", "mx"], choose([torch.float32, torch.bfloat16])
+    model = stored(tiny(dtype=dtype, intermediate_size=8192), KINDS[seed % 4])
+
+    def values():
+        weights = model.model.layers[0].mlp.parameters()
+        return torch.cat([x.detach().clone().flatten() for x in weights])
+
+    def exported(frozen):
+        torchfp8.hf.export(model, tmp_path, scheme=choose(schemes), overwrite=True)
+        return torchfp8.hf.load(tmp_path, frozen=frozen)
+
+    def saved_and_loaded():
+        other = stored(tiny(dtype=dtype, intermediate_size=8192), choose(KINDS))
+        other.load_state_dict(model.state_dict())
+        return other
+
+    steps = [
+        lambda: stored(model, choose(KINDS)),
+        lambda: torchfp8.convert_from_float8(model),
+        lambda: exported(frozen=choose([False, True])),
+        saved_and_loaded,
+    ]
+    model = choose(steps)()
+    before, size = values(), [0.003, 0.03][seed // 4]
+    for weight in model.model.layers[0].mlp.parameters():
+        weight.data += change_of(weight.detach(), size)
+    change = values().float() - before  # What an unconverted model of this dtype would hold.
+    for _ in range(2):
+        model = choose(steps)()
+    model = exported(frozen=False)
+    assert kept(values(), before, change) == pytest.approx(1, abs=0.05)
