@@ -98,8 +98,8 @@ TEST_CASE("the bf16 GEMM takes every pair of tiles, with any scales", "[bf16_gem
         ++turn;
         check_product({kFormats[turn / 2 % 2], of_a, rounding},
                       {kFormats[turn / 4 % 2], of_b, kRoundings[turn / 2 % 4]}, 3, 5,
-                      520 + (turn % 32), turn % 3 == 0 ? Dtype::kBFloat16 : Dtype::kFloat32,
-                      turn % 5 == 0);
+                      520 + static_cast<int64_t>(turn % 32),
+                      turn % 3 == 0 ? Dtype::kBFloat16 : Dtype::kFloat32, turn % 5 == 0);
       }
     }
   }

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from parallel_support import batches, convert, loss_of, mesh_of, shard, stack, whole
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
@@ -59,8 +60,8 @@ def test_fsdp_shards_and_gathers_the_bytes(device, recipe):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("start", ["meta", "running", "assign"])
-def test_a_sharded_model_loads_a_state_dict(device, start):
+@pytest.mark.parametrize("start", ["meta", "running", "assign", "broadcast", "dcp", "dcp and load"])
+def test_a_sharded_model_loads_a_state_dict(device, start, tmp_path):
     source, batch = stack(device, WIDTHS), batches(device, 32, 1)[0]
     for parameter in source.parameters():
         parameter.data = 3 * parameter.data.flip(0)
@@ -71,10 +72,17 @@ def test_a_sharded_model_loads_a_state_dict(device, start):
         results(model, batch)
     if start == "assign":
         model.load_state_dict(shard(copy.deepcopy(source), device).state_dict(), assign=True)
+    elif start.startswith("dcp"):
+        dcp.save(source.state_dict(), checkpoint_id=tmp_path)
+        dcp.load(state := model.state_dict(), checkpoint_id=tmp_path)
+        if start == "dcp and load":
+            model.load_state_dict(state)
     else:
-        options = StateDictOptions(full_state_dict=True)
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=start == "broadcast")
         set_model_state_dict(model, copy.deepcopy(source.state_dict()), options=options)
-    assert_equal(results(model, batch), results(stored(source, "blockwise"), batch))
+    for _ in range(2):
+        assert_equal(results(model, batch), results(stored(source, "blockwise"), batch))
+    assert_equal(full_state(model), full_state(source))
 
 
 @pytest.mark.ranks(2)

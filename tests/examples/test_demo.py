@@ -44,7 +44,7 @@ def test_every_preset_learns_and_has_a_row(demo, device, text, tmp_path, capsys)
     rows = re.findall(r"^\| (\w+) +\| +([\d.]+) \|.* MB, ([\d.]+)x \|$", out, re.MULTILINE)
     assert [name for name, *_ in rows] == ["unconverted", *demo.PRESETS]
     assert all(float(loss) < math.log(len(set(TEXT))) for _, loss, _ in rows)
-    assert ("FP8 is emulated" in out) == (device == "cpu")
+    assert ("too narrow to gain speed" in out) == (device == "cpu")
     assert "25/25" in err
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
     unconverted, tensorwise, *others = json.loads((tmp_path / "runs.json").read_text())

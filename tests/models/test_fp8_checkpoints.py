@@ -17,7 +17,7 @@ compressed_tensors = pytest.importorskip("compressed_tensors")
 from safetensors.torch import load_file, save_file  # noqa: E402
 from tiny_models import tiny, tokens, with_lora  # noqa: E402
 
-from torchfp8.hf import _files, export, load  # noqa: E402
+from torchfp8.hf import _files, _publish, export, load  # noqa: E402
 from torchfp8.hf.__main__ import main  # noqa: E402
 
 RECIPES = {"block": "blockwise", "row": "rowwise", "mx": "mxfp8"}
@@ -229,7 +229,7 @@ def test_the_command_writes_what_export_does(family, tmp_path, capsys):
 
 @pytest.mark.parametrize("key", [UP, "model.norm.weight"])
 def test_a_failed_export_names_the_weight_and_changes_nothing(key, tmp_path, monkeypatch):
-    monkeypatch.setattr(_files, "SHARD_BYTES", 50_000)
+    monkeypatch.setattr(_publish, "SHARD_BYTES", 50_000)
     model = tiny()
     export(model, tmp_path / "old")
     (tmp_path / "old" / "notes.txt").write_text("mine")
@@ -272,6 +272,7 @@ def exported(tmp_path_factory):
 
 
 SHARD, SCALE = "model-00001-of-00001.safetensors", f"{UP}_scale_inv"
+NAN_CODES = (torch.eye(256, 128) * 255).byte().view(torch.float8_e4m3fn)
 
 
 def with_tensors(**changes):
@@ -312,6 +313,9 @@ def truncated(name):
         (with_tensors(**{SCALE: None}), f"{SCALE} is missing"),
         (with_tensors(**{SCALE: torch.ones(1, 2)}), rf"{SCALE} is .* must hold \(2, 1\)"),
         (with_tensors(**{SCALE: torch.full((2, 1), torch.inf)}), f"{SCALE} is not finite"),
+        (with_tensors(**{SCALE: torch.tensor([[1.0], [0.0]])}), f"{SCALE} is not finite and pos"),
+        (with_tensors(**{SCALE: -torch.ones(2, 1)}), f"{SCALE} is not finite and positive"),
+        (with_tensors(**{UP: NAN_CODES}), f"{UP} holds NaN"),
         (with_tensors(**{UP: torch.ones(256, 128)}), f"{UP} is torch.float32"),
         (with_tensors(**{UP: None}), f"no weights for {UP}"),
         (truncated(SHARD), f"{SHARD} is truncated"),

@@ -71,7 +71,9 @@ def test_false_turns_one_feature_off_and_true_turns_it_on(feature):
     assert (
         settings_of(convert_to_float8(model, **{feature: False})) == settings_of(never) != with_all
     )
-    assert settings_of(convert_to_float8(model, **{feature: True})) == with_all
+    # Storing loses precision, so newly converted layers are not stored unasked.
+    again = {feature: True} | ({"store_frozen": True} if feature == "experts" else {})
+    assert settings_of(convert_to_float8(model, **again)) == with_all
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from model_helpers import RECIPES, assert_same, converted_copy, relative_error
 from torch import nn
@@ -214,7 +215,9 @@ def test_state_dicts_are_plain_both_ways(device, recipe, assign):
     model = stored(copy.deepcopy(plain), recipe)
     state = model.state_dict()
     assert list(state) == list(plain.state_dict())
-    assert {(type(x), x.dtype) for x in state.values()} == {(torch.Tensor, torch.bfloat16)}
+    torch.save(state, file := io.BytesIO())
+    for saved in (copy.deepcopy(state), torch.load(io.BytesIO(file.getvalue()))):
+        assert {(type(x), x.dtype) for x in saved.values()} == {(torch.Tensor, torch.bfloat16)}
     assert 0.01 < relative_error(state["0.weight"], plain[0].weight.cpu()) < 0.04
     for source in (state, plain.state_dict()):
         other = stored(frozen("meta", dtype=torch.bfloat16), recipe)
@@ -223,6 +226,30 @@ def test_state_dicts_are_plain_both_ways(device, recipe, assign):
         assert_same(step(other.to(device), x), step(model, x))
     with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
         model.load_state_dict(state | {"0.weight": torch.ones(16, 16)})
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_load_into_the_state_dict_reaches_the_weights(device, inference, tmp_path):
+    saved, model = frozen(device), stored(frozen(device), "rowwise")
+    dcp.save(saved.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    with torch.inference_mode(inference):
+        dcp.load(model.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    assert_same(parts(model[0].weight), parts(stored(saved, "rowwise")[0].weight))
+    entry = model.state_dict()["0.weight"]
+    entry.clone().zero_(), (entry + 0).zero_()
+    assert_same(parts(model[0].weight), parts(saved[0].weight))
+    entry.data[:3] = 0
+    assert model[0].weight.clone().any(1).tolist() == [False] * 3 + [True] * 147
+
+
+def test_a_model_that_is_assigned_the_entries_has_ordinary_parameters(device):
+    model, plain = stored(frozen(device)), frozen("meta")
+    before = parts(model[0].weight)
+    plain.load_state_dict(model.state_dict(), assign=True)
+    assert type(plain[0].weight) is nn.Parameter
+    plain[0].weight.zero_()
+    assert_same(parts(model[0].weight), before)
 
 
 def test_convert_from_float8_and_skip_dequantize(device):

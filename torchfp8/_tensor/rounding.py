@@ -18,8 +18,8 @@ _FLOAT32_EXPONENT = 0x7F800000
 # No usual one: draws that also initialized the weights would round them with a bias.
 _SEED = 0x9E3779B9
 _SAMPLES = 2**16
-# bf16 itself has 16 values to an e4m3 step, which these do not see.
-_HARMONICS = 8
+# Higher ones would see the last bits of bf16, which rounding to even leaves uneven.
+_HARMONICS = 3
 # Rounding to nearest loses about twice a harmonic's size of a small change.
 _LEAST_HARMONIC = 0.015
 

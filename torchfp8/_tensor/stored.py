@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, SupportsIndex
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, SupportsIndex, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from torchfp8._native import ops
 from torchfp8._scaling import Scaling, parse_scaling
 from torchfp8._tensor import rounding
+from torchfp8._tensor.entry import Entry
 from torchfp8._tensor.layout import pack_data, pack_scale, unpack_scale
 from torchfp8._tensor.operand import Operand, OperandTensor, shape_of_view
 from torchfp8._tensor.parts import matrix_shape
@@ -156,17 +157,25 @@ class StoredWeight(OperandTensor):
         It is on the CPU: PEFT takes the whole dictionary to save an adapter, and a GPU that holds
         the model as FP8 may have no room for it.
         """
-        return self.in_high_precision().to("meta" if self.is_meta else "cpu")
+        device = "meta" if self.is_meta else "cpu"
+        return Entry.of(lambda: self.in_high_precision().to(device), self._alias().load)
+
+    def _alias(self) -> StoredWeight:
+        """It shares the bytes, and is no parameter, which conversion may swap."""
+        return cast(StoredWeight, self.detach())
+
+    def load(self, values: Tensor) -> None:
+        self.copy_(self.holding(self, values))
 
     def holding(self, parameter: Tensor, values: Tensor) -> Tensor:
         """A tensor like `parameter`, which stores `values`."""
         if isinstance(values, StoredWeight) and values.form == self.form:
-            return values
+            return values.stored_again()
         if not self.is_meta and not values.is_meta:
             values = values.to(self.device)
             # A checkpoint's own scales need not be those that its values would get.
             if torch.equal(values, self.in_high_precision()):
-                return self.detach()
+                return self._alias().stored_again()
         return StoredWeight.of_values(values, self.form)
 
     def write(self, values: Tensor) -> None:

@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--trust-remote-code", action="store_true", help="run the model's own Python files"
     )
     given = parser.parse_args(arguments)
-    from torchfp8.hf._export import export_saved  # It takes seconds, which --help is spared.
+    from torchfp8.hf._export_saved import export_saved  # It takes seconds, which --help is spared.
 
     try:
         with warnings.catch_warnings():
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("Interrupted. Nothing was exported.", file=sys.stderr)
+        print("Interrupted. No model was left half written.", file=sys.stderr)
         return 130
     print(f"Wrote {given.destination}")
     return 0

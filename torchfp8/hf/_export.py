@@ -1,33 +1,32 @@
 """Writes FP8 checkpoints that transformers, vLLM and SGLang read."""
 
+import collections
 import copy
+import hashlib
 import itertools
-import math
-import shutil
-import sys
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from torchfp8._conversion import classes
-from torchfp8._conversion.names import without_torch_wrappers, without_wrappers
+from torchfp8._conversion.names import without_wrappers
 from torchfp8._conversion.roles import Role
 from torchfp8._conversion.sites import sites
 from torchfp8._nn.projection import is_dtensor
 from torchfp8._scaling import Scaling
-from torchfp8.hf import _files
-from torchfp8.hf._files import PathLike, ShardWriter
+from torchfp8.hf import _tensors
+from torchfp8.hf._files import WEIGHTS_KEY, PathLike
 from torchfp8.hf._formats import scheme_called
 from torchfp8.hf._plan import Plan
-from torchfp8.hf._skeleton import saved_skeleton, skeleton_of
+from torchfp8.hf._publish import ShardWriter, publish
+from torchfp8.hf._skeleton import skeleton_of
 
-# Files with these among their suffixes hold weights or an optimizer's state, or index them.
-_NOT_COPIED = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx"}
+# Where a model keeps its checkpoint's tensors that transformers built nothing for.
+UNBUILT = "_float8_unbuilt"
 
 
 def export(
@@ -37,6 +36,8 @@ def export(
 
     PEFT's active adapters are merged into what is written. Heads, routers, skipped layers and
     those whose shape the format cannot hold stay in high precision, and config.json lists them.
+    If it fails or is interrupted, the directory holds the old model or the new one. All ranks may
+    call it, and those of a sharded model must: one writes, and each returns once it has.
 
     Args:
         scheme: What shares a scale: "block" for 128x128, "row", or "mx" for 32 elements.
@@ -48,69 +49,96 @@ def export(
         served = transformers.AutoModelForCausalLM.from_pretrained("model-fp8")
     """
     scheme_called(scheme)
-    model = _pretrained_in(model)
-    cls, config = classes.original_class(model), copy.deepcopy(model.config)
-    _check_unquantized(config, f"this {cls.__name__}")
-    state = _state_of(model)
-    config.architectures, config.dtype = [cls.__name__], model.dtype
-    skeleton = skeleton_of(cls, config)
-    ties = skeleton.all_tied_weights_keys.items()
-    if not all(key in state and state[key] is state.get(other) for key, other in ties):
-        # An adapter on the head or the embedding has parted them.
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    job = Export(_pretrained_in(model), scheme)
+    if job.is_sharded:
+        _publish_from_first_rank(job, directory, overwrite)
+        return
+    # No collective, since one rank may be the only caller. The others find the model written.
+    has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    publish(directory, overwrite, job.write, job.digest() if has_peers else None)
+
+
+class Export:
+    """One model's checkpoint, which is written once."""
+
+    def __init__(self, model: PreTrainedModel, scheme: str) -> None:
+        cls, config = classes.original_class(model), copy.deepcopy(model.config)
+        check_unquantized(config, f"this {cls.__name__}")
+        state = _tensors.state_of(model)
+        config.architectures, config.dtype = [cls.__name__], model.dtype
+        vars(config).pop(WEIGHTS_KEY, None)
         skeleton = skeleton_of(cls, config)
-    unsaved = {*skeleton.all_tied_weights_keys, *(skeleton._keys_to_ignore_on_save or ())}
-    expected = {key: x for key, x in skeleton.state_dict().items() if key not in unsaved}
-    saved = revert_weight_conversion(skeleton, expected)
-    shapes = {key: tuple(x.shape) for key, x in saved.items()}
+        ties = skeleton.all_tied_weights_keys.items()
+        if not all(key in state and state[key] is state.get(other) for key, other in ties):
+            # An adapter on the head or the embedding has parted them.
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+            skeleton = skeleton_of(cls, config)
+        self._model, self._scheme, self._config = model, scheme, config
+        self._state, self._skeleton = state, skeleton
+        self._unbuilt: dict[str, Tensor] = vars(model).get(UNBUILT, {})
+        self.is_sharded = any(map(is_dtensor, state.values()))
+        #: Every rank of a sharded model must take all of these.
+        self.tensors = _tensors.merged_tensors(model, state)
 
-    with _files.staging_for(directory, overwrite) as staging:
-        plan, writer = Plan(skeleton, shapes, scheme, _scalings(model)), ShardWriter(staging)
-        tensors = (each for each in _merged_tensors(model, state) if each[0] not in unsaved)
-        # A checkpoint may hold as one tensor what the model has as siblings.
-        for _, group in itertools.groupby(tensors, lambda each: each[0].rsplit(".", 2)[0]):
-            siblings = dict(group)
-            for key, tensor in siblings.items():
-                if (wanted := expected.pop(key, tensor)).shape != tensor.shape:
-                    raise _mismatch(key, f"is {tuple(tensor.shape)}", tuple(wanted.shape))
-            for key, tensor in revert_weight_conversion(skeleton, siblings).items():
-                plan.write(writer, key, tensor)
-        for key, wanted in expected.items():
-            raise _mismatch(key, "is missing", tuple(wanted.shape))
-        writer.finish()
-        if model.can_generate():
-            model.generation_config.save_pretrained(staging)
+    def digest(self) -> str:
+        """Equal for ranks that would write the same."""
+        settings = self._scheme, self._config.to_json_string(), _scalings(self._model)
+        digest = hashlib.sha256(repr(settings).encode())
+        tensors = _tensors.merged_tensors(self._model, self._state)
+        for key, tensor in itertools.chain(tensors, self._unbuilt.items()):
+            values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(
+                tensor.detach()
+            )
+            digest.update(key.encode())
+            digest.update(values.flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def write(self, writer: ShardWriter) -> None:
+        skeleton, config = self._skeleton, self._config
+        unsaved = {*skeleton.all_tied_weights_keys, *(skeleton._keys_to_ignore_on_save or ())}
+        expected = {key: x for key, x in skeleton.state_dict().items() if key not in unsaved}
+        saved = self._unbuilt | revert_weight_conversion(skeleton, expected)
+        shapes = {key: tuple(x.shape) for key, x in saved.items()}
+        plan = Plan(skeleton, shapes, self._scheme, _scalings(self._model))
+        tensors = (each for each in self.tensors if each[0] not in unsaved)
+        for key, tensor in itertools.chain(
+            self._unbuilt.items(), _as_saved(skeleton, tensors, expected)
+        ):
+            plan.write(writer, key, tensor)
+        if self._model.can_generate():
+            self._model.generation_config.save_pretrained(writer.directory)
         config.quantization_config = plan.config
-        config.save_pretrained(staging)
+        config.save_pretrained(writer.directory)
 
 
-def export_saved(
-    source: PathLike, destination: PathLike, scheme: str, overwrite: bool, trust_remote_code: bool
-) -> None:
-    """As `export`, one shard at a time, with the tokenizer's and other small files copied."""
-    directory = _files.directory_of(source)
-    if directory.resolve() == Path(destination).expanduser().resolve():
-        raise ValueError(f"{destination} is the source itself. Give a new directory.")
-    settings = _files.read_json(directory / _files.CONFIG)
-    skeleton, config, _ = saved_skeleton(directory, trust_remote_code)
-    _check_unquantized(config, str(directory / _files.CONFIG))
-    shards = _files.Shards(directory)
-    total = sum(map(math.prod, shards.shapes.values()))
-    with _files.staging_for(destination, overwrite) as staging:
-        plan, writer = Plan(skeleton, shards.shapes, scheme, {}), ShardWriter(staging)
-        with tqdm(total=total, desc="Exporting", unit=" weights", unit_scale=True) as progress:
-            for shard in shards.by_file():
-                for key, tensor in shard:
-                    plan.write(writer, key, tensor)
-                    progress.update(tensor.numel())
-                writer.flush()
-        writer.finish()
-        for path in (*directory.iterdir(), *directory.glob("additional_chat_templates/*")):
-            if path.is_file() and _NOT_COPIED.isdisjoint(path.suffixes):
-                target = staging / path.relative_to(directory)
-                target.parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, target)
-        _files.write_json(staging / _files.CONFIG, settings | {"quantization_config": plan.config})
+def _as_saved(
+    skeleton: PreTrainedModel, tensors: Iterator[tuple[str, Tensor]], expected: dict[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """By a checkpoint's keys. It may hold as one tensor what the model has as siblings."""
+    missing = dict(expected)
+    for _, group in itertools.groupby(tensors, lambda each: each[0].rsplit(".", 2)[0]):
+        siblings = dict(group)
+        for key, tensor in siblings.items():
+            if (wanted := missing.pop(key, tensor)).shape != tensor.shape:
+                raise _mismatch(key, f"is {tuple(tensor.shape)}", tuple(wanted.shape))
+        yield from revert_weight_conversion(skeleton, siblings).items()
+    for key, wanted in missing.items():
+        raise _mismatch(key, "is missing", tuple(wanted.shape))
+
+
+def _publish_from_first_rank(job: Export, directory: PathLike, overwrite: bool) -> None:
+    """Even if the writer fails, it joins every gather, and then tells the others."""
+    failure = None
+    if dist.get_rank() == 0:
+        try:
+            publish(directory, overwrite, job.write)
+        except Exception as error:
+            failure = error
+    collections.deque(job.tensors, maxlen=0)
+    told = [failure and f"{type(failure).__name__}: {failure}"]
+    dist.broadcast_object_list(told, src=0)
+    if told[0] is not None:
+        raise failure or RuntimeError(f"the export failed on rank 0. {told[0]}")
 
 
 def _pretrained_in(model: object) -> PreTrainedModel:
@@ -126,7 +154,7 @@ def _pretrained_in(model: object) -> PreTrainedModel:
     return inner
 
 
-def _check_unquantized(config: PreTrainedConfig, where: str) -> None:
+def check_unquantized(config: PreTrainedConfig, where: str) -> None:
     if getattr(config, "quantization_config", None):
         raise ValueError(
             f"{where} has a quantization_config. To change an FP8 checkpoint's scheme, open it "
@@ -139,18 +167,6 @@ def _mismatch(key: str, state: str, shape: tuple[int, ...]) -> ValueError:
         f"{key} {state}, where the model's config calls for {shape}, so no loader could read the "
         "export. Update model.config, and remove any pruning or parametrization."
     )
-
-
-def _state_of(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters themselves, so that no stored weight is dequantized."""
-    modules, state = dict(model.named_modules()), model.state_dict(keep_vars=True)
-    for key, tensor in state.items():
-        if is_dtensor(tensor) or tensor.is_meta:
-            raise ValueError(
-                f"{key} is {'sharded' if is_dtensor(tensor) else 'offloaded or empty'}. Save the "
-                "whole model, then run: python -m torchfp8.hf export SOURCE DESTINATION"
-            )
-    return {without_torch_wrappers(key, modules): x for key, x in state.items()}
 
 
 def _scalings(model: nn.Module) -> dict[str, Scaling | None]:
@@ -166,45 +182,3 @@ def _scalings(model: nn.Module) -> dict[str, Scaling | None]:
         name = without_wrappers(f"{site.module_names[0]}.{site.parameter}", modules)
         scalings[name] = None if gemm is None else gemm.b
     return scalings
-
-
-def _merged_tensors(model: nn.Module, state: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """`state` as it would be after PEFT's merge_and_unload, copying one layer at a time."""
-    modules = dict(model.named_modules())
-    adapted = {
-        without_torch_wrappers(name, modules): x for name, x in modules.items() if _adapts(x)
-    }
-
-    def outermost(key: str) -> str | None:
-        prefixes = itertools.accumulate(key.split("."), lambda a, b: f"{a}.{b}")
-        return next((prefix for prefix in prefixes if prefix in adapted), None)
-
-    for name, keys in itertools.groupby(state, outermost):
-        if name is None:
-            yield from ((key, state[key]) for key in keys)
-        else:
-            yield from _merged(adapted[name]).state_dict(prefix=f"{name}.", keep_vars=True).items()
-
-
-def _adapts(module: nn.Module) -> bool:
-    if "peft" not in sys.modules:
-        return False
-    from peft.tuners.tuners_utils import BaseTunerLayer
-    from peft.utils.other import AuxiliaryTrainingWrapper
-
-    return isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper))
-
-
-def _merged(adapted: nn.Module) -> nn.Module:
-    layer: Any = copy.deepcopy(adapted)
-    while _adapts(layer):
-        is_on = not layer.disable_adapters
-        if hasattr(type(layer), "unload_and_optionally_merge_module"):
-            layer = layer.unload_and_optionally_merge_module(is_on, False, None)
-            continue
-        if is_on and not layer.merged:
-            layer.merge()
-        elif layer.merged and not is_on:
-            layer.unmerge()
-        layer = layer.base_layer
-    return layer

@@ -18,7 +18,9 @@ from torchfp8._nn.stored import replace_frozen
 from torchfp8._tensor.read_only import DequantizedView
 from torchfp8._tensor.stored import StoredWeight
 from torchfp8.hf import _files, _formats
+from torchfp8.hf._export import UNBUILT
 from torchfp8.hf._files import PathLike
+from torchfp8.hf._plan import unbuilt_keys
 from torchfp8.hf._skeleton import saved_skeleton
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
@@ -57,12 +59,22 @@ def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained:
     skeleton, config, options = saved_skeleton(directory, trusts, **options)
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
+    vars(config).pop(_files.WEIGHTS_KEY, None)
     if (directory / "generation_config.json").is_file():
         options.setdefault("generation_config", GenerationConfig.from_pretrained(directory))
 
     dtype = _dtype_for(asked, config)
     state = dict(_tensors(shards, scheme, dtype, frozen))
-    quantized = sum(x.numel() for key, x in state.items() if key + scheme.suffix in shards.files)
+    unbuilt = {
+        key: state[key].clone()
+        for key in sorted(unbuilt_keys(skeleton, shards.shapes))
+        if key in state
+    }
+    quantized = sum(
+        x.numel()
+        for key, x in state.items()
+        if key + scheme.suffix in shards.files and key not in unbuilt
+    )
     cls: Any = type(skeleton)
     model, info = cls.from_pretrained(
         None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **options
@@ -71,6 +83,8 @@ def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained:
     if missing := sorted(info["missing_keys"]):
         raise ValueError(f"{directory} has no weights for {missing[0]}, which its model needs.")
     model.name_or_path = model.config.name_or_path = str(name_or_directory)
+    if unbuilt:
+        vars(model)[UNBUILT] = unbuilt
     if frozen:
         _convert_stored(model, scheme, quantized)
     if device is not None:

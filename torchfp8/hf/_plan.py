@@ -16,7 +16,7 @@ from torchfp8._conversion.selection import default_exclusion, obstacle
 from torchfp8._conversion.sites import sites
 from torchfp8._scaling import Scaling
 from torchfp8.hf import _formats
-from torchfp8.hf._files import ShardWriter
+from torchfp8.hf._publish import ShardWriter
 
 # Siblings that vLLM and SGLang multiply as one matrix. All of them are quantized, or none.
 _FUSED = (
@@ -113,6 +113,12 @@ class Plan:
         codes, scale = _formats.encoded(tensor, scheme, scaling)
         writer.add(key, codes)
         writer.add(key + scheme.suffix, scale)
+
+
+def unbuilt_keys(skeleton: PreTrainedModel, shapes: Shapes) -> set[str]:
+    """Those that the model has no tensor for, such as a draft layer's."""
+    own = skeleton.state_dict()
+    return {key for key, name in _model_names(skeleton, shapes).items() if name not in own}
 
 
 def _model_names(skeleton: PreTrainedModel, shapes: Shapes) -> dict[str, str]:

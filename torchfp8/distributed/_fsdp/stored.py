@@ -16,12 +16,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.nn import functional
 
 from torchfp8._conversion.sites import sites_of
 from torchfp8._conversion.storing import stored_weight
+from torchfp8._tensor.entry import Entry
 from torchfp8._tensor.layout import ceil_div, pack_data
 from torchfp8._tensor.operand import shape_of_view
 from torchfp8._tensor.stored import Form, StoredWeight
+from torchfp8.distributed._collectives import gather_bytes
 from torchfp8.distributed._fsdp.records import Record
 from torchfp8.distributed._parallel_state import ParallelState
 
@@ -41,7 +44,11 @@ class Sharding:
 
 
 class StoredShard(StoredWeight):
-    """`rowwise_data` has this tensor's shape: the weight's codes from element `start` on."""
+    """`rowwise_data` has this tensor's shape: the weight's codes from element `start` on.
+
+    Values that a loader copies in wait in `writes`, flat, since their scales depend on other
+    ranks' values. `load_state_dict` or the next gather stores them.
+    """
 
     sharding: Sharding
     start: int
@@ -54,23 +61,27 @@ class StoredShard(StoredWeight):
         parts = codes.view(shape).clone(), whole.rowwise_scale.clone()
         return _shard(*parts, whole.form, whole.dtype, sharding, start)
 
-    def _with(self, codes: Tensor, scale: Tensor, dtype: torch.dtype, start: int) -> StoredShard:
-        return _shard(codes, scale, self.form, dtype, self.sharding, start)
+    def _view(self, codes: Tensor, start: int) -> StoredShard:
+        view = _shard(codes, self.rowwise_scale, self.form, self.dtype, self.sharding, start)
+        view.writes = self.writes
+        return view
 
     def with_parts(
         self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
     ) -> StoredShard:
         codes, scale = change(self.rowwise_data), change(self.rowwise_scale)
-        return self._with(codes, scale, dtype or self.dtype, self.start)
+        shard = _shard(codes, scale, self.form, dtype or self.dtype, self.sharding, self.start)
+        shard.writes.matrix = None if self.written is None else change(self.written)
+        return shard
 
     def view_by(self, func: OpOverload, args: tuple[Any, ...]) -> StoredShard | None:
         codes, start = self.rowwise_data, self.start
         if (shape := shape_of_view(func, args)) is not None:
-            return self._with(codes.view(shape), self.rowwise_scale, self.dtype, start)
+            return self._view(codes.view(shape), start)
         if func is aten.slice.Tensor and args[1:2] == (0,) and args[4:] in ((), (1,)):
             part = func(codes, *args[1:])
             start += part.storage_offset() - codes.storage_offset()
-            return self._with(part, self.rowwise_scale, self.dtype, start)
+            return self._view(part, start)
         return None
 
     def _on_parts(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -78,8 +89,11 @@ class StoredShard(StoredWeight):
             return self.with_parts(lambda x: torch.zeros_like(x, device=kwargs.get("device")))
         # This is how FSDP2 pads a short shard.
         if func is aten.new_zeros.default and tuple(args[1]) == self._padded_shape():
-            codes = self.rowwise_data.new_zeros(args[1])
-            return self._with(codes, self.rowwise_scale.clone(), self.dtype, self.start)
+            parts = self.rowwise_data.new_zeros(args[1]), self.rowwise_scale.clone()
+            return _shard(*parts, self.form, self.dtype, self.sharding, self.start)
+        if func is aten.copy_.default and not isinstance(args[1], StoredWeight):
+            self.load(args[1])
+            return self
         return super()._on_parts(func, args, kwargs)
 
     def _position(self) -> tuple[object, ...]:
@@ -96,12 +110,38 @@ class StoredShard(StoredWeight):
         data = pack_data(self.form.matrix_of(codes)).contiguous()
         return StoredWeight.of_parts(data, self.rowwise_scale, self.form, self.dtype)
 
+    def _full_size(self) -> int:
+        return math.prod(self._padded_shape())
+
     def in_high_precision(self) -> Tensor:
-        own = self._whole().in_high_precision().view(-1)[self.start : self.start + self.numel()]
+        if self.written is None:
+            own = self._whole().in_high_precision().view(-1)[self.start :][: self.numel()]
+        else:
+            own = self.written[self.start % self._full_size() :][: self.numel()].to(self.dtype)
         return torch.cat([own, own.new_zeros(self.numel() - len(own))]).view(self.shape)
 
     def entry_for(self, parameter: Tensor) -> Tensor:
-        return _like(parameter, self.in_high_precision())
+        return _like(parameter, Entry.of(self.in_high_precision, self.load))
+
+    def load(self, values: Tensor) -> None:
+        full, left = self._full_size(), max(math.prod(self.form.shape) - self.start, 0)
+        if self.start % full or self.numel() != min(full, left):
+            _refuse_write()
+        if not self.is_meta:
+            own = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+            self.writes.matrix = own.copy_(values).view(-1)
+
+    def _store_loaded(self, mesh: DeviceMesh) -> None:
+        """A collective, if values are waiting."""
+        if (own := self.written) is None:
+            return
+        full, count = self._full_size(), math.prod(self.form.shape)
+        if full * (mesh.size() - 1) >= count:  # A rank with no rows has seen no write.
+            _refuse_write()
+        own = functional.pad(own.to(mesh.device_type, self.dtype), (0, full - len(own)))
+        values = gather_bytes(own.view(torch.uint8), mesh.size(), mesh.get_group().group_name)
+        whole = StoredWeight.of_values(values.view(self.dtype).view(-1)[:count], self.form)
+        self.copy_bytes(StoredShard.of_whole(whole, self.sharding, self.start, self.shape))
 
     def holding(self, parameter: Tensor, values: Tensor) -> Tensor:
         """A collective, since a scale depends on the rows of other ranks."""
@@ -131,6 +171,7 @@ class StoredShard(StoredWeight):
     def fsdp_pre_all_gather(
         self, mesh: DeviceMesh, size: torch.Size, stride: Any, module: nn.Module, policy: Any
     ) -> tuple[tuple[Tensor, ...], Tensor]:
+        self._store_loaded(mesh)
         if not self.sharding.scales_were_compared:
             self._compare_scales(mesh)
         codes = self.rowwise_data
@@ -186,6 +227,26 @@ class GatheredStoredWeight(StoredWeight):
         _refuse_write()
 
 
+def gathered(parameter: DTensor) -> StoredWeight:
+    """The whole weight, apart from FSDP2's own. It is a collective."""
+    local, mesh = parameter._local_tensor, parameter.device_mesh
+    assert isinstance(local, StoredShard)
+    if local.is_written:
+        return StoredWeight.of_values(
+            DTensor.full_tensor(parameter.to(mesh.device_type)), local.form
+        )  # type: ignore[arg-type]
+    shard = local.with_parts(lambda x: x.to(mesh.device_type))
+    codes = DTensor.from_local(
+        shard.rowwise_data,
+        mesh,
+        parameter.placements,
+        shape=parameter.shape,
+        stride=parameter.stride(),
+    )
+    data = pack_data(shard.form.matrix_of(codes.full_tensor())).contiguous()
+    return StoredWeight.of_parts(data, shard.rowwise_scale, shard.form, shard.dtype)
+
+
 def keep_replaced(module: nn.Module, state: ParallelState) -> None:
     """A DTensor is about to take the place of the site's weight."""
     if state.record is None:
@@ -209,8 +270,8 @@ def adopt_if_stored(state: ParallelState, record: Record) -> None:
     rank, ranks = (0, 1) if dim is None else (mesh.get_local_rank(dim), mesh.size(dim))
     local, chunk = parameter._local_tensor, ceil_div(len(whole), ranks)
     start = rank * chunk * math.prod(whole.shape[1:])
-    shard = StoredShard.of_whole(whole.stored_again(), Sharding(chunk), start, local.shape)
-    shard = shard.to(local.device)
+    whole = whole.stored_again()
+    shard = StoredShard.of_whole(whole, Sharding(chunk), start, local.shape).to(local.device)
     parameter.requires_grad_(False)  # Moving it to the mesh's device, FSDP2 asked for a gradient.
     parameter._local_tensor = shard
     record.param._sharded_param_data = shard.view(-1)
@@ -234,5 +295,5 @@ def _like(parameter: Tensor, local: Tensor) -> DTensor:
 def _refuse_write() -> NoReturn:
     raise RuntimeError(
         "a weight that is stored in FP8 and sharded by FSDP2 can be changed only by "
-        "load_state_dict. To merge an adapter, save it, and load it into an unsharded model."
+        "load_state_dict. torchfp8.hf.export merges an adapter into what it writes."
     )

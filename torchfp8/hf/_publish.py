@@ -1,0 +1,199 @@
+"""Puts a new model in a directory, so that at every moment it holds the old one or the new.
+
+Note [One rename]
+All files are first written to a hidden folder. A loader pairs config.json with the index, and two
+files cannot be replaced at once. So the shards arrive under names that the old model does not use,
+and a first config.json names an index of its own, in `transformers_weights`. That rename changes
+the model. The usual index and config.json follow, for servers, which do not read that key.
+"""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import re
+import shutil
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from torchfp8.hf import _files
+from torchfp8.hf._files import ADAPTER_CONFIG, CONFIG, INDEX, SINGLE_FILE, PathLike
+
+SHARD_BYTES = 2 * 2**30
+STAGING, LOCK = ".unfinished-export", ".export-lock"
+_FIRST_CONFIG, _FIRST_INDEX = ".first-config.json", ".first.safetensors.index.json"
+_OWN_WEIGHTS = re.compile(rf"model(\.\d+)?(-\d+-of-\d+\.safetensors|{re.escape(_FIRST_INDEX)})")
+
+
+class ShardWriter:
+    """Holds one shard's tensors at a time."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self._pending: dict[str, Tensor] = {}
+        self._written: list[list[str]] = []
+        self._pending_bytes = self._total_bytes = 0
+
+    def add(self, key: str, tensor: Tensor) -> None:
+        if self._pending_bytes + tensor.nbytes > SHARD_BYTES:
+            self.flush()
+        # A copy, since safetensors takes no two tensors that share memory.
+        self._pending[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(
+            tensor
+        )
+        self._pending_bytes += tensor.nbytes
+
+    def flush(self) -> None:
+        if not self._pending:
+            return
+        try:
+            save_file(self._pending, self._unnamed(len(self._written)), {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"cannot write to {self.directory.parent}: {error}") from error
+        self._written.append(list(self._pending))
+        self._total_bytes += self._pending_bytes
+        self._pending, self._pending_bytes = {}, 0
+
+    def finish(self, taken: set[str], digest: str | None) -> tuple[list[str], str]:
+        """Writes the indexes. Gives the names of the shards and the first index, none `taken`."""
+        self.flush()
+        count = len(self._written)
+        for stem in itertools.chain(["model"], map("model.{}".format, itertools.count(1))):
+            names = [f"{stem}-{index + 1:05}-of-{count:05}.safetensors" for index in range(count)]
+            if taken.isdisjoint([*names, stem + _FIRST_INDEX]):
+                break
+        files = {key: name for name, keys in zip(names, self._written, strict=True) for key in keys}
+        metadata = {"total_size": self._total_bytes, **({"digest": digest} if digest else {})}
+        for name in (INDEX, stem + _FIRST_INDEX):
+            _files.write_json(self.directory / name, {"metadata": metadata, "weight_map": files})
+        for index, name in enumerate(names):
+            # safetensors lets only the owner read its files, and a server may be another user.
+            shutil.copymode(self.directory / INDEX, self._unnamed(index))
+            self._unnamed(index).rename(self.directory / name)
+        return names, stem + _FIRST_INDEX
+
+    def _unnamed(self, index: int) -> Path:
+        return self.directory / f".shard-{index}"
+
+
+def publish(
+    destination: PathLike,
+    overwrite: bool,
+    write: Callable[[ShardWriter], None],
+    digest: str | None = None,
+) -> None:
+    """`write` adds the tensors, and puts config.json and any other file in the writer's directory.
+
+    Of the old files, only weights and those that are replaced are removed. Nothing is written if
+    the model there was published with the same `digest`.
+    """
+    directory = Path(destination).expanduser()
+    if directory.exists() and not directory.is_dir():
+        raise NotADirectoryError(f"{directory} is a file. Give a new directory.")
+    with _locked(directory):
+        if digest is not None and digest == _digest_in(directory):
+            return
+        present = {path.name for path in directory.iterdir()} - {STAGING, LOCK}
+        _check_destination(directory, present, overwrite)
+        staging = directory / STAGING
+        shutil.rmtree(staging, ignore_errors=True)  # An export that was killed left it.
+        staging.mkdir()
+        try:
+            write(writer := ShardWriter(staging))
+            shards, first_index = writer.finish(present, digest)
+            first_config = _files.read_json(staging / CONFIG) | {_files.WEIGHTS_KEY: first_index}
+            _files.write_json(staging / _FIRST_CONFIG, first_config)
+            _prepare_moves(staging, directory)
+            with _ctrl_c_put_off():
+                _move(staging, directory, shards, first_index)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _check_destination(directory: Path, present: set[str], overwrite: bool) -> None:
+    if ADAPTER_CONFIG in present:
+        raise FileExistsError(
+            f"{directory} holds an adapter, which from_pretrained would add to the exported "
+            "weights. Give a new directory."
+        )
+    if present and not overwrite:
+        raise FileExistsError(
+            f"{directory} is not empty. Give a new directory, or replace the model in it with "
+            "overwrite=True, or --overwrite."
+        )
+
+
+def _digest_in(directory: Path) -> object:
+    with contextlib.suppress(OSError, ValueError):
+        if (weights := _files.weights_file(directory)).name == INDEX:
+            return _files.read_json(weights).get("metadata", {}).get("digest")
+    return None
+
+
+def _prepare_moves(staging: Path, directory: Path) -> None:
+    """Does all that needs room. A file system may report a full disk only when it is synced."""
+    for path in filter(Path.is_file, staging.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+        (directory / path.relative_to(staging)).parent.mkdir(parents=True, exist_ok=True)
+
+
+def _move(staging: Path, directory: Path, shards: list[str], first_index: str) -> None:
+    """See Note [One rename]."""
+    for name in (*shards, first_index):
+        (staging / name).replace(directory / name)
+    if (directory / CONFIG).exists():
+        (staging / _FIRST_CONFIG).replace(directory / CONFIG)
+    for path in list(filter(Path.is_file, staging.rglob("*"))):
+        if path not in (staging / CONFIG, staging / _FIRST_CONFIG):
+            path.replace(directory / path.relative_to(staging))
+    (directory / SINGLE_FILE).unlink(missing_ok=True)
+    (staging / CONFIG).replace(directory / CONFIG)
+    for path in list(directory.iterdir()):
+        if _OWN_WEIGHTS.fullmatch(path.name) and path.name not in shards:
+            path.unlink()
+
+
+@contextlib.contextmanager
+def _ctrl_c_put_off() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # It reaches no other.
+        yield
+        return
+    received: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            signal.raise_signal(signal.SIGINT)
+
+
+@contextlib.contextmanager
+def _locked(directory: Path) -> Iterator[None]:
+    """Makes the directory, and waits for any other export to it. It leaves nothing of its own."""
+    lock, is_new = directory / LOCK, not directory.exists()
+    with contextlib.ExitStack() as held:
+        # An export that ends removes the file, and one that fails perhaps the directory too.
+        while True:
+            directory.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                file = held.enter_context(lock.open("a"))
+                fcntl.flock(file, fcntl.LOCK_EX)
+                if os.path.samestat(os.fstat(file.fileno()), lock.stat()):
+                    break
+            held.close()
+        try:
+            yield
+        finally:
+            lock.unlink()
+            if is_new:
+                with contextlib.suppress(OSError):  # Only an empty one goes.
+                    directory.rmdir()
