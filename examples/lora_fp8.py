@@ -3,6 +3,7 @@
 import argparse
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import peft
@@ -73,7 +74,11 @@ def main(arguments: list[str] | None = None) -> None:
         size, before = weight_bytes(model), loss(model)
         train(model, training, options)
         trained = loss(model)
-        model = model.merge_and_unload()
+        with warnings.catch_warnings():  # It says to do what comes next.
+            warnings.filterwarnings("ignore", "torchfp8: a weight that is stored")
+            model = model.merge_and_unload()
+        if name != "bf16":
+            torchfp8.convert_to_float8(model, store_frozen=True)
         merged_losses.append(loss(model))
         print(
             f"{name:<9} weights {size / 1e6:7.2f} MB  held-out loss {before:.4f} before, "

@@ -45,6 +45,18 @@ def test_ranks_with_one_model_write_it_once(device, tmp_path):
 
 
 @pytest.mark.ranks(2)
+def test_an_export_that_is_outdated_or_damaged_is_written_again(device, tmp_path):
+    model, directory = adapted(device), tmp_path / str(dist.get_rank())
+    torchfp8.hf.export(model, directory, scheme="row")
+    model.generation_config.eos_token_id = 7
+    torchfp8.hf.export(model, directory, scheme="row", overwrite=True)
+    next(directory.glob("*.safetensors")).unlink()
+    assert transformers.GenerationConfig.from_pretrained(directory).eos_token_id == 7
+    torchfp8.hf.export(model, directory, scheme="row", overwrite=True)
+    assert weights_in(directory)
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("option", ["store_frozen", "fsdp_all_gather", "fuse"])
 def test_a_sharded_model_exports_what_the_whole_one_does(device, tmp_path, option):
     whole = torchfp8.convert_to_float8(adapted(device), "rowwise", **{option: True})

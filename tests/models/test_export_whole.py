@@ -13,7 +13,7 @@ import torchfp8
 
 transformers = pytest.importorskip("transformers")
 from safetensors.torch import load_file, save_file  # noqa: E402
-from tiny_models import tiny, with_lora  # noqa: E402
+from tiny_models import tiny, tokens, with_lora  # noqa: E402
 
 from torchfp8.hf import _publish, export, load  # noqa: E402
 from torchfp8.hf.__main__ import main  # noqa: E402
@@ -116,6 +116,23 @@ def test_a_directory_with_an_adapter_is_refused(tmp_path):
     assert files_in(tmp_path) == before
 
 
+def test_what_a_killed_first_export_left_needs_no_overwrite(tmp_path):
+    (tmp_path / _publish.STAGING).mkdir()
+    (tmp_path / "model-00001-of-00001.safetensors").write_text("")
+    export(tiny(), tmp_path)
+    assert len(list(tmp_path.iterdir())) == 4
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_load_adds_the_directorys_adapter_once(frozen, tmp_path):
+    peft = pytest.importorskip("peft")
+    export(tiny(dtype=torch.float32), tmp_path)
+    (model := with_lora(load(tmp_path, frozen=frozen))).save_pretrained(tmp_path)
+    loaded, expected = load(tmp_path, frozen=frozen), model(tokens()).logits
+    assert_same(loaded(tokens()).logits, expected)
+    assert_same(peft.PeftModel.from_pretrained(loaded, tmp_path)(tokens()).logits, expected)
+
+
 def with_draft_layer(directory):
     tensors = tensors_in(directory) | {DRAFT: torch.randn(256, 128).bfloat16()}
     save_file(tensors, directory / "model.safetensors", {"format": "pt"})
@@ -143,6 +160,7 @@ def test_the_command_copies_other_parts_and_names_what_it_leaves(tmp_path, capsy
     for name in copied + left:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(name)
+    (tmp_path / "latest").symlink_to("gone")
     assert main(["export", str(tmp_path), str(tmp_path / "a" / "fp8")]) == 0
     files = files_in(tmp_path / "a" / "fp8")
     assert [files.pop(name).decode() for name in copied] == copied

@@ -61,11 +61,35 @@ def test_a_changed_weight_is_multiplied_as_it_is_until_that_is_undone(device, re
     assert_same([parts(layer.weight), layer(x), compiled(x)], [before, output, output])
 
 
-def test_undoing_one_of_two_changes_keeps_the_other(device):
+@pytest.mark.parametrize("size", [0.03, 0.3])
+@pytest.mark.parametrize("is_scaling", [False, True])
+def test_undoing_one_of_two_changes_keeps_the_other(device, size, is_scaling):
     weight = stored(layer_of(device, torch.bfloat16)).weight
-    before, small, large = weight.clone(), change_of(weight, 0.003), change_of(weight, 0.03)
+    before, large = weight.clone(), change_of(weight, size)
+    small = 0.01 * before if is_scaling else change_of(weight, 0.003)
     weight.add_(small).add_(large).sub_(large)
     assert kept(weight, before, small) > 0.8
+
+
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+def test_the_noise_of_storing_again_adds_up_as_that_of_independent_roundings(device, recipe):
+    layer = stored(layer_of(device, torch.float32, 128), recipe)
+    exact, errors = layer.weight.clone(), []
+    for _ in range(30):
+        exact += (change := change_of(exact, 0.01))
+        layer.weight.data += change
+        errors.append(relative_error(stored(layer).weight, exact))
+    assert errors[-1] < 1.2 * 30**0.5 * errors[0]
+
+
+def test_a_write_can_be_undone_after_the_model_has_loaded_its_own_state(device):
+    layer = stored(layer_of(device, torch.bfloat16))
+    before, change = parts(layer.weight), change_of(layer.weight, 0.01)
+    layer.weight.data += change
+    layer.load_state_dict(layer.state_dict())
+    layer.weight.data -= change
+    assert_same(parts(layer.weight), before)
+    assert not layer.weight.is_written
 
 
 def test_a_fused_mlp_and_stored_experts_multiply_a_changed_weight(device):

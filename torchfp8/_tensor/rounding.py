@@ -15,8 +15,6 @@ from torchfp8._scaling import Scaling
 from torchfp8._tensor.layout import pack_data, tile_count, unpack_scale
 
 _FLOAT32_EXPONENT = 0x7F800000
-# No usual one: draws that also initialized the weights would round them with a bias.
-_SEED = 0x9E3779B9
 _SAMPLES = 2**16
 # Higher ones would see the last bits of bf16, which rounding to even leaves uneven.
 _HARMONICS = 3
@@ -68,7 +66,7 @@ def _came_from_grid(matrix: Tensor, scaling: Scaling, scale: Tensor) -> bool:
 
 
 def _stochastically(matrix: Tensor, scaling: Scaling, scale: Tensor) -> Parts:
-    """The draws are fixed, so that ranks agree."""
+    """The values seed the draws: ranks agree, and a later rounding does not push the same way."""
     (rows, columns), limits = matrix.shape, torch.finfo(scaling.dtype)
     ones = pack_data(torch.ones_like(matrix, dtype=scaling.dtype)).contiguous()
     scales = ops._dequantize(ones, scale, scaling.text, torch.float32)[:rows, :columns]
@@ -76,7 +74,7 @@ def _stochastically(matrix: Tensor, scaling: Scaling, scale: Tensor) -> Parts:
     nearest = target.to(scaling.dtype).float()
     # What a code's value became in the weight's dtype has not changed.
     is_unchanged = scales.mul_(nearest).to(matrix.dtype) == matrix
-    generator = torch.Generator(matrix.device).manual_seed(_SEED)
+    generator = torch.Generator(matrix.device).manual_seed(int(target.view(torch.int32).sum()))
     draws, steps = scales.uniform_(generator=generator), _steps(target, scaling)
     target.div_(steps).add_(draws).floor_().mul_(steps).clamp_(limits.min, limits.max)
     codes = torch.where(is_unchanged, nearest, target, out=target).to(scaling.dtype)

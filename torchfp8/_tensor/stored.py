@@ -32,6 +32,8 @@ _NO_MEMORY = "a weight that is stored in FP8 has no memory to share. Call .clone
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Values that differ from the stored ones by this share of their own norm are another weight.
 _UNRELATED = 0.9
+# A difference of more than this share of the norm is never taken for rounding, even in bf16.
+_MOST_ROUNDING = 2**-9
 
 
 class Form(NamedTuple):
@@ -170,12 +172,13 @@ class StoredWeight(OperandTensor):
     def holding(self, parameter: Tensor, values: Tensor) -> Tensor:
         """A tensor like `parameter`, which stores `values`."""
         if isinstance(values, StoredWeight) and values.form == self.form:
-            return values.stored_again()
+            return values
         if not self.is_meta and not values.is_meta:
             values = values.to(self.device)
-            # A checkpoint's own scales need not be those that its values would get.
+            # A checkpoint's own scales need not be those that its values would get, and a write
+            # may yet be undone.
             if torch.equal(values, self.in_high_precision()):
-                return self._alias().stored_again()
+                return self._alias()
         return StoredWeight.of_values(values, self.form)
 
     def write(self, values: Tensor) -> None:
@@ -380,9 +383,10 @@ def _undoes(new: Tensor, old: Tensor | None, stored: Tensor) -> bool:
     """Whether `new` has taken `old` back to `stored`, but for the rounding of both sums."""
     if old is None:
         return False
-    change, left = old - stored, new - stored
-    slack = stored.abs().add_(change.abs().max()).mul_(2 * torch.finfo(new.dtype).eps)
-    return bool(_norm(left) < _norm(change) and (left.abs_() <= slack).all())
+    change, left, eps = old - stored, new - stored, torch.finfo(new.dtype).eps
+    if not _norm(left) < _norm(change).minimum(min(4 * eps, _MOST_ROUNDING) * _norm(old)):
+        return False
+    return bool((left.abs_() <= stored.abs().add_(change.abs().max()).mul_(2 * eps)).all())
 
 
 def _exchanges_last_two(func: OpOverload, args: tuple[Any, ...]) -> bool:

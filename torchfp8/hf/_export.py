@@ -82,7 +82,8 @@ class Export:
 
     def digest(self) -> str:
         """Equal for ranks that would write the same."""
-        settings = self._scheme, self._config.to_json_string(), _scalings(self._model)
+        generation = getattr(self._model, "generation_config", None)
+        settings = self._scheme, self._config, generation, _scalings(self._model)
         digest = hashlib.sha256(repr(settings).encode())
         tensors = _tensors.merged_tensors(self._model, self._state)
         for key, tensor in itertools.chain(tensors, self._unbuilt.items()):

@@ -96,7 +96,7 @@ def _copy_other_files(source: Path, staging: Path, excluded: set[Path]) -> None:
         )
 
     def copy(path: Path) -> None:
-        if path.absolute() in excluded or path.resolve() in excluded:
+        if not path.exists() or path.absolute() in excluded or path.resolve() in excluded:
             return
         if not path.is_dir():
             (staging / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)

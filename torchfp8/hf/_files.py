@@ -17,7 +17,16 @@ ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS_KEY = "transformers_weights"
 PathLike = str | os.PathLike[str]
 
-_DOWNLOADED = ("model*.safetensors", "*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
+_DOWNLOADED = (
+    "model*.safetensors",
+    "adapter_model.*",
+    "*.json",
+    "*.txt",
+    "*.model",
+    "*.tiktoken",
+    "*.jinja",
+    "*.py",
+)
 
 
 def directory_of(name: PathLike, subfolder: str = "", **hub: Any) -> Path:

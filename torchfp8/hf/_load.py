@@ -87,6 +87,8 @@ def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained:
         vars(model)[UNBUILT] = unbuilt
     if frozen:
         _convert_stored(model, scheme, quantized)
+    if (directory / _files.ADAPTER_CONFIG).is_file():  # As from_pretrained does.
+        model.load_adapter(str(directory))
     if device is not None:
         model.to(device)
     return (model, info) if wants_info else model

@@ -101,8 +101,9 @@ def publish(
         if digest is not None and digest == _digest_in(directory):
             return
         present = {path.name for path in directory.iterdir()} - {STAGING, LOCK}
-        _check_destination(directory, present, overwrite)
         staging = directory / STAGING
+        was_killed_first = staging.exists() and CONFIG not in present
+        _check_destination(directory, present, overwrite or was_killed_first)
         shutil.rmtree(staging, ignore_errors=True)  # An export that was killed left it.
         staging.mkdir()
         try:
@@ -132,6 +133,7 @@ def _check_destination(directory: Path, present: set[str], overwrite: bool) -> N
 
 def _digest_in(directory: Path) -> object:
     with contextlib.suppress(OSError, ValueError):
+        _files.Shards(directory)  # It raises unless all are there.
         if (weights := _files.weights_file(directory)).name == INDEX:
             return _files.read_json(weights).get("metadata", {}).get("digest")
     return None

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import torch
 import torch.distributed as dist
@@ -232,9 +232,8 @@ def gathered(parameter: DTensor) -> StoredWeight:
     local, mesh = parameter._local_tensor, parameter.device_mesh
     assert isinstance(local, StoredShard)
     if local.is_written:
-        return StoredWeight.of_values(
-            DTensor.full_tensor(parameter.to(mesh.device_type)), local.form
-        )  # type: ignore[arg-type]
+        values = cast(DTensor, parameter.to(mesh.device_type)).full_tensor()
+        return StoredWeight.of_values(values, local.form)
     shard = local.with_parts(lambda x: x.to(mesh.device_type))
     codes = DTensor.from_local(
         shard.rowwise_data,
