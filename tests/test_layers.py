@@ -18,6 +18,8 @@ LAYERS = [
     ["_conversion"],
     ["_diagnostics"],
     ["distributed"],
+    ["_apply"],
+    ["_trl"],
     ["_convert", "_released_names"],
     ["hf", "lightning", "compat", "testing", "__main__"],
 ]

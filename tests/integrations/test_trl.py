@@ -11,6 +11,7 @@ import torchfp8
 transformers, accelerate, datasets, tokenizers, peft, trl = map(
     pytest.importorskip, ("transformers", "accelerate", "datasets", "tokenizers", "peft", "trl")
 )
+_trl = pytest.importorskip("torchfp8._trl")
 pytestmark = pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
 
 PAIRS = [
@@ -84,6 +85,10 @@ def recipes(model):
     return [record.recipe for record in torchfp8.summary(model)]
 
 
+def pairs():
+    return datasets.Dataset.from_list(PAIRS)
+
+
 def reward(completions, **_):
     return [float(len(each)) for each in completions]
 
@@ -111,6 +116,27 @@ def test_a_reference_follows_a_policy_that_was_converted_beforehand(make, folder
     trainer = make("DPO", PAIRS, model=policy)
     assert recipes(trainer.ref_model) == [None, *["blockwise"] * 3, *["mxfp8"] * 3, None]
     assert first_step(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-4)
+
+
+@pytest.mark.parametrize("precompute", [False, True])
+def test_converting_the_policy_is_all_that_dpo_needs(make, folder, precompute):
+    policy = torchfp8.convert_to_float8(load(folder))
+    options = {"precompute_ref_log_probs": precompute, "given": {"eval_dataset": pairs()}}
+    trainer = make("DPO", PAIRS, model=policy, callback=[], **options)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(math.log(2), abs=1e-4)
+    assert set(recipes(policy)) == {"rowwise", None}
+
+
+@pytest.mark.parametrize("is_first_conversion", [False, True])
+def test_a_policy_may_be_converted_after_the_constructor(make, is_first_conversion):
+    if is_first_conversion:
+        callbacks = transformers.trainer.DEFAULT_CALLBACKS
+        callbacks[:] = [each for each in callbacks if each is not _trl.Float8References]
+        _trl._watch_trainers.cache_clear()
+    trainer = make("DPO", PAIRS, callback=[], given={"eval_dataset": pairs()})
+    torchfp8.convert_to_float8(trainer.model, skip="k_proj")
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(math.log(2), abs=1e-4)
+    assert recipes(trainer.ref_model) == ["rowwise", None, *["rowwise"] * 5, None]
 
 
 def test_a_policy_that_has_only_the_default_recipe_takes_rowwise(make, folder):
@@ -144,8 +170,9 @@ def test_a_converted_reference_keeps_its_stored_weights_and_follows_the_policy(m
 
 
 def test_a_recipe_that_shares_scales_is_taken_if_asked_for_with_a_warning(make):
+    trainer = make("DPO", PAIRS, callback=[fp8("tensorwise")])
     with pytest.warns(UserWarning, match="depends on its batch"):
-        trainer = make("DPO", PAIRS, callback=[fp8("tensorwise")])
+        trainer.train()
     assert set(recipes(trainer.ref_model)) == {"tensorwise", None}
 
 
@@ -205,6 +232,7 @@ def test_a_teacher_that_is_the_policys_own_copy_is_a_reference(make):
 def test_a_student_agrees_with_a_teacher_that_is_its_own_model(make, folder):
     given = {"teacher_model": folder}
     trainer = make("Distillation", PROMPTS, given=given, max_completion_length=4)
+    assert "rowwise" in recipes(*trainer.teacher_models.values())
     assert first_step(trainer)["loss"] == pytest.approx(0, abs=1e-5)
 
 

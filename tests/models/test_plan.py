@@ -9,6 +9,8 @@ import torch
 from model_helpers import assert_same, converted_names, reasons
 from tiny_models import tiny, tokens
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import torchfp8
 from torchfp8 import convert_to_float8
@@ -170,6 +172,31 @@ def test_a_conversion_that_raises_changes_nothing(spoil):
         with pytest.raises(error):
             convert_to_float8(model, "mxfp8", **{"skip": "q_proj", "experts": False, **options})
     assert settings_of(model) == before
+
+
+class ShortOfMemory(TorchDispatchMode):
+    """Refuses to make a tensor of more than `limit` bytes."""
+
+    def __init__(self, limit):
+        super().__init__()
+        self.limit = limit
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        made = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor) and not func.is_view]
+        if any(x.nbytes > self.limit for x in made):
+            raise torch.OutOfMemoryError
+        return result
+
+
+@pytest.mark.parametrize("stores", [True, False])
+def test_a_conversion_that_runs_out_of_memory_changes_nothing(stores):
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 512)).requires_grad_(False)
+    convert_to_float8(model, store_frozen=not stores)
+    before = settings_of(model), [type(layer.weight) for layer in model]
+    with ShortOfMemory(4096), pytest.raises(torch.OutOfMemoryError):
+        convert_to_float8(model, "rowwise", store_frozen=stores)
+    assert (settings_of(model), [type(layer.weight) for layer in model]) == before
 
 
 def test_fuse_loss_turns_off_under_a_wrapper_that_holds_the_fused_forward():

@@ -28,11 +28,11 @@ from torchfp8._recipe import PRESETS, Recipe
 class Features:
     """True turns one on, False turns it off, and None keeps what the model has."""
 
-    fsdp_all_gather: bool | None
-    fuse: bool | None
-    fuse_loss: bool | None
-    experts: bool | None
-    store_frozen: bool | None
+    fsdp_all_gather: bool | None = None
+    fuse: bool | None = None
+    fuse_loss: bool | None = None
+    experts: bool | None = None
+    store_frozen: bool | None = None
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -49,6 +49,8 @@ class Plan:
     returning: list[Site] = field(default_factory=list)
     #: The sites that `store_frozen=True` was asked for: why each stays as it is, or None.
     storing: dict[Site, str | None] = field(default_factory=dict)
+    #: Those of them that it stores now, each with its recipe.
+    to_store: dict[Site, Recipe] = field(default_factory=dict)
     unstoring: list[Site] = field(default_factory=list)
     #: Whether FSDP2 gathers each as FP8.
     gathers: dict[Site, bool] = field(default_factory=dict)
@@ -159,13 +161,14 @@ def _plan_features(plan: Plan, model: nn.Module, in_fp8: set[Site], features: Fe
         recipes = {site: site.state.recipe for site in plan.recipes if site.state}
         recipes |= {site: recipe_taken(site, new) for site, new in plan.recipes.items() if new}
         plan.storing = storing.plan(model, recipes, heads, plan.warnings)
+        plan.to_store = {site: recipes[site] for site, reason in plan.storing.items() if not reason}
     stored = {site for site in plan.recipes if storing.stored_weight(site) is not None}
     if features.store_frozen is False:
         plan.unstoring = list(plan.recipes)
         for site in stored:
             storing.check_restorable(site)
         stored = set()
-    stored |= {site for site, reason in plan.storing.items() if reason is None}
+    stored |= plan.to_store.keys()
 
     # A fused loss centres its weight, which takes the high-precision values. A stored weight is
     # gathered as the FP8 that it is. Any other site that has no setting follows the model.

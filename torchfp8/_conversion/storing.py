@@ -1,5 +1,6 @@
 """Keeps frozen weights as FP8 alone, and gives them back."""
 
+import math
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import cache
@@ -39,17 +40,31 @@ def plan(
     return reasons
 
 
+def check_memory(to_store: Mapping[Site, Recipe], to_restore: Sequence[Site]) -> None:
+    """Takes the memory that these will need, so that it runs out before anything has changed."""
+    if to_store:  # Each frees more than it keeps, so the largest needs the most.
+        largest = max(to_store, key=lambda site: math.prod(site.shape))
+        _as_stored(largest, to_store[largest])
+    stored = [x for site in to_restore if (x := stored_weight(site)) is not None]
+    growth = [x.rowwise_data.new_empty(x.nbytes - x.numel()) for x in stored]
+    del growth
+
+
 def store(site: Site, obstacle: str | None) -> None:
     """Frees the original, so that one weight at a time is held twice. Or it notes the obstacle."""
     assert site.state is not None
-    site.state.why_not_stored, gemm = obstacle, site.state.recipe.output
-    if (stored := stored_weight(site)) is not None:
-        if stored.is_written:
-            replace_frozen(site.module, site.parameter, stored.stored_again())
-    elif obstacle is None and gemm is not None:
-        weight = site.module.get_parameter(site.parameter)
-        stored = StoredWeight.of_values(weight, Form(gemm.b, site.shape, site.transposed))
+    site.state.why_not_stored = obstacle
+    if obstacle is None and (stored := _as_stored(site, site.state.recipe)) is not None:
         replace_frozen(site.module, site.parameter, stored)
+
+
+def _as_stored(site: Site, recipe: Recipe) -> StoredWeight | None:
+    """None for a weight that is stored as it should be."""
+    if (stored := stored_weight(site)) is not None:
+        return stored.stored_again() if stored.is_written else None
+    assert recipe.output is not None
+    weight = site.module.get_parameter(site.parameter)
+    return StoredWeight.of_values(weight, Form(recipe.output.b, site.shape, site.transposed))
 
 
 def check_restorable(site: Site) -> None:

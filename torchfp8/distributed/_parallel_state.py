@@ -74,7 +74,7 @@ class ParallelState:
 
     def warn_of_gather(self) -> None:
         """Called where it becomes clear that the weight does not travel as FP8 alone."""
-        if (note := self.gather_note()) != self.warned_of and note is not None:
+        if (note := self.gather_note()) not in (None, self.warned_of, "gathered as FP8"):
             self.warned_of = note
             warnings.warn(
                 f"torchfp8: fsdp_all_gather=True, but a weight is {note}. "

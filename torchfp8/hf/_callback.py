@@ -7,13 +7,12 @@ import warnings
 import weakref
 import zlib
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import cast
 
 import torch
 from torch import nn
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
@@ -23,8 +22,8 @@ from torchfp8._convert import convert_to_float8
 from torchfp8._diagnostics.monitor import monitor
 from torchfp8._diagnostics.report import Report
 from torchfp8._diagnostics.summary import summary
-from torchfp8._recipe import PRESETS, Recipe, as_recipe
-from torchfp8.hf import _trainers
+from torchfp8._recipe import Recipe, as_recipe
+from torchfp8._trl import trainer_calling
 from torchfp8.hf._accelerate import ScalingState, refuse_accelerates_fp8
 
 # Note [Histories in the Trainer's state]
@@ -36,8 +35,6 @@ STATE_KEY = "torchfp8.scaling"
 
 class Float8Callback(TrainerCallback):
     """Converts the Trainer's model before it is wrapped, and checkpoints its delayed histories.
-
-    In TRL's trainers, the reference model gets the same arithmetic as the policy.
 
     Args:
         recipe: A preset's name or a `Recipe`. None keeps the model's own, or else is "tensorwise".
@@ -71,39 +68,23 @@ class Float8Callback(TrainerCallback):
         self.report: Report | None = None
         self._converted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._monitoring, self._owes_summary = ExitStack(), False
-        self._intercepting = ExitStack()
 
     def on_init_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
     ) -> None:
-        trainer = _trainers.trainer_calling(self)
+        trainer = trainer_calling(self)
         self._converted.clear()  # An earlier trainer's model may need another recipe in this one.
-        self._convert(_model(given), trainer)
-        if trainer is None:
-            return
+        self._convert(_model(given))
         # No event comes between a later call of `model_init` and the wrapping of its model.
-        if trainer.model_init is not None:
+        if trainer is not None and trainer.model_init is not None:
             make = trainer.call_model_init
-            vars(trainer)["call_model_init"] = lambda *trial: self._convert(make(*trial), trainer)
-        if _trainers.compares_batches(trainer):
-            self._convert_references(trainer)
-            intercept = partial(self._on_assignment, trainer)
-            self._intercepting.enter_context(_trainers.intercepting_assignments(trainer, intercept))
+            vars(trainer)["call_model_init"] = lambda *trial: self._convert(make(*trial))
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
     ) -> None:
         self._monitoring.close()  # An earlier run may have been interrupted in a step.
-        self._intercepting.close()
-        model, trainer = _model(given), _trainers.trainer_calling(self)
-        if model not in self._converted and getattr(trainer, _trainers.CACHE_KEY, None):
-            raise ValueError(
-                "the reference's log-probabilities were computed before Float8Callback was added, "
-                "and without FP8. Pass it to the trainer's constructor, in callbacks=."
-            )
-        self._convert(model, trainer)  # `add_callback` may have come after the constructor.
-        if trainer is not None:
-            self._convert_references(trainer)
+        model = self._convert(_model(given))  # `add_callback` may have come after the constructor.
         fused_loss.forget_runs(model)  # This trainer may compute its own loss.
         self._owes_summary = self.log_summary
         saved = _stateful(state).pop(STATE_KEY, None)
@@ -161,48 +142,15 @@ class Float8Callback(TrainerCallback):
     ) -> None:
         self._monitoring.close()
 
-    def _convert(self, model: nn.Module, trainer: Trainer | None) -> nn.Module:
+    def _convert(self, model: nn.Module) -> nn.Module:
         refuse_accelerates_fp8()
-        if model in self._converted:
-            return model
-        recipe, compares = self.recipe, trainer is not None and _trainers.compares_batches(trainer)
-        if compares and recipe is None:
-            _trainers.replace_tensorwise(model)
-            recipe = None if converted_sites(model) else PRESETS["rowwise"]
-        convert_to_float8(model, recipe, **self.conversion)  # type: ignore[arg-type]
-        if compares:
-            _warn_if_tokens_share_scales(model, type(trainer).__name__)
-        self._converted.add(model)
+        if model not in self._converted:
+            convert_to_float8(model, self.recipe, **self.conversion)  # type: ignore[arg-type]
+            self._converted.add(model)
         return model
-
-    def _convert_references(self, trainer: Trainer) -> None:
-        for name, model in _trainers.held_models(trainer):
-            self._on_assignment(trainer, name, model)
-
-    def _on_assignment(self, trainer: Trainer, name: str, value: object) -> object:
-        """Gives what the trainer is to hold under `name`."""
-        policy = cast(nn.Module, trainer.model)
-        if name == _trainers.CACHE_KEY and value is not None:
-            return f"{value} {_trainers.arithmetic_of(policy)}"
-        if not (isinstance(value, nn.Module) and _trainers.is_reference(policy, name, value)):
-            return value
-        if self._converted.isdisjoint(value.modules()):  # It is assigned again once it is wrapped.
-            _trainers.convert_like(value, policy)
-            self._converted.add(value)
-        return value
 
     def _monitors(self, step: int) -> bool:
         return self.monitor_every is not None and step % self.monitor_every == 0
-
-
-def _warn_if_tokens_share_scales(model: nn.Module, trainer: str) -> None:
-    for recipe in dict.fromkeys(state.recipe for _, state in converted_sites(model)):
-        if recipe.output is not None and recipe.output.a.tile[0] != 1:
-            warnings.warn(
-                f"Under the recipe {recipe.name!r} a token's result depends on its batch, and "
-                f"{trainer} learns from the difference between batches. Use 'rowwise'.",
-                stacklevel=2,
-            )
 
 
 def _model(given: dict[str, object]) -> nn.Module:

@@ -30,6 +30,7 @@ def notice_sharding(module: nn.Module, state: ParallelState) -> None:
     if record := latest_record(site.stored_weights()[0]):
         adopt_if_stored(state, record)
         _adopt(site, state, record)
+        state.warn_of_gather()
 
 
 def notice_weight(state: ParallelState, weight: Any) -> None:
@@ -39,6 +40,7 @@ def notice_weight(state: ParallelState, weight: Any) -> None:
             state.warn_of_gather()  # It is being resharded, and `notice_sharding` never came.
         state.obstacle, state.unclaimed_id = _NOT_FOUND, id(weight)
         return
+    state.warn_of_gather()  # Conversion does not, since a warning may be an error.
     known = state.record.param.sharded_param
     if state.shard and weight is not known and weight.device_mesh == known.device_mesh:
         state.shard.measurement = None  # This is load_state_dict(assign=True).
@@ -87,8 +89,6 @@ def _adopt(site: Site, state: ParallelState, record: Record) -> None:
     if state.shard:
         weight._local_tensor = ShardedWeight(_plain(weight), state.layer_id)
         site.module.register_state_dict_post_hook(_make_entry_plain)
-    else:
-        state.warn_of_gather()
     if was_fp8 or state.shard:
         record.forget_gathers()
     share_histories_of(site.module, state, record)

@@ -1,0 +1,212 @@
+"""Keeps a converted policy and its reference alike, in TRL's trainers.
+
+These trainers learn from small differences between log-probabilities, which FP8 in only one of the
+two models would swamp. TRL loads the reference itself, and a model cannot see its trainer. So the
+first conversion gives every Trainer a callback, which is idle unless its model is converted.
+"""
+
+import gc
+import inspect
+import itertools
+import warnings
+import weakref
+from collections.abc import Iterator
+from functools import cache
+from typing import cast
+
+from torch import nn
+from transformers import PreTrainedModel, Trainer, TrainerCallback
+from transformers.trainer import DEFAULT_CALLBACKS
+
+from torchfp8._apply import convert
+from torchfp8._conversion.names import without_wrappers
+from torchfp8._conversion.plan import usual_recipe
+from torchfp8._conversion.roles import Role
+from torchfp8._conversion.sites import Site, converted_sites, sites
+from torchfp8._recipe import PRESETS, Recipe
+
+# Where TRL keeps a model that it compares the policy with.
+_REFERENCES, _TEACHERS = ("ref_model", "teacher_model"), "teacher_models"
+# DPO and KTO cache the reference's log-probabilities on disk, under a hash of its weights.
+_CACHE_KEY = "_precompute_model_hash"
+
+_trainers: weakref.WeakSet[Trainer] = weakref.WeakSet()
+
+
+class Float8References(TrainerCallback):
+    """The callback that every Trainer gets."""
+
+    def on_init_end(self, *args: object, **kwargs: object) -> None:
+        if (trainer := trainer_calling(self)) is not None:
+            _trainers.add(trainer)
+            _follow_policy(trainer, replaces_tensorwise=True)
+
+    def on_epoch_begin(self, *args: object, **kwargs: object) -> None:
+        """This is the first event after another callback could have converted the model."""
+        trainer = trainer_calling(self)
+        if trainer is None or not isinstance(trainer, _SeesReferences):
+            return
+        trainer.__class__ = type(trainer).__bases__[-1]
+        key = getattr(trainer, _CACHE_KEY, None)
+        if key is not None and not key.endswith(str(_arithmetic_of(trainer.model))):
+            raise ValueError(
+                "the reference's log-probabilities were computed before the model was converted. "
+                "Convert it before the trainer's constructor, or pass that a Float8Callback."
+            )
+        _warn_if_tokens_share_scales(trainer)
+
+
+class _SeesReferences:
+    """TRL loads, shards and even runs its reference after the last event of its constructor."""
+
+    model: nn.Module
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == _CACHE_KEY and value is not None:
+            value = f"{value} {_arithmetic_of(self.model)}"
+        elif name == _TEACHERS and isinstance(value, dict):
+            value = _Teachers(self.model, value)
+        _convert_if_reference(self.model, name, value)
+        super().__setattr__(name, value)
+
+
+class _Teachers(dict[object, object]):
+    def __init__(self, policy: nn.Module, teachers: dict[object, object]) -> None:
+        self.policy = policy
+        for key, teacher in teachers.items():
+            self[key] = teacher
+
+    def __setitem__(self, key: object, teacher: object) -> None:
+        _convert_if_reference(self.policy, "teacher_model", teacher)
+        super().__setitem__(key, teacher)
+
+
+def notice_conversion(model: nn.Module, has_chosen_recipe: bool) -> None:
+    _watch_trainers()
+    for trainer in _trainers:
+        policy = trainer.model
+        if policy is not None and not set(policy.modules()).isdisjoint(model.modules()):
+            _follow_policy(trainer, replaces_tensorwise=not has_chosen_recipe)
+
+
+def trainer_calling(callback: TrainerCallback) -> Trainer | None:
+    """The trainer whose method has raised the event that `callback` is handling."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, Trainer) and callback in caller.callback_handler.callbacks:
+            return caller
+        frame = frame.f_back
+    return None
+
+
+@cache
+def _watch_trainers() -> None:
+    DEFAULT_CALLBACKS.append(Float8References)  # type: ignore[arg-type]
+    # Those that exist already, as in `convert_to_float8(trainer.model)`.
+    for each in gc.get_referrers(*_with_subclasses(Trainer)):
+        if issubclass(type(each), Trainer) and hasattr(each, "callback_handler"):
+            each.add_callback(Float8References)
+            _trainers.add(each)
+
+
+def _with_subclasses(cls: type) -> Iterator[type]:
+    yield cls
+    yield from itertools.chain.from_iterable(map(_with_subclasses, type.__subclasses__(cls)))
+
+
+def _follow_policy(trainer: Trainer, replaces_tensorwise: bool) -> None:
+    policy = cast(nn.Module, trainer.model)
+    if not (_compares_batches(trainer) and converted_sites(policy)):
+        return
+    if replaces_tensorwise:
+        _replace_tensorwise(policy)
+    if not isinstance(trainer, _SeesReferences):
+        cls = type(trainer)
+        trainer.__class__ = type(
+            cls.__name__, (_SeesReferences, cls), {"__module__": cls.__module__}
+        )
+    for name in (*_REFERENCES, _TEACHERS):
+        if name in vars(trainer):
+            setattr(trainer, name, vars(trainer)[name])
+
+
+def _compares_batches(trainer: Trainer) -> bool:
+    """Whether its loss may subtract what the model gave in different batches."""
+    of_trl = {cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")}
+    return hasattr(trainer, "ref_model") or (bool(of_trl) and "SFTTrainer" not in of_trl)
+
+
+def _convert_if_reference(policy: nn.Module, attribute: str, model: object) -> None:
+    """A teacher is one only if it is the policy's own model, as in self-distillation."""
+    if attribute not in _REFERENCES or not isinstance(model, nn.Module):
+        return
+    is_reference = attribute == "ref_model" or _source_of(model) == _source_of(policy) != ""
+    if is_reference and policy not in model.modules():
+        _convert_like(_unwrapped(model), policy)
+
+
+def _warn_if_tokens_share_scales(trainer: _SeesReferences) -> None:
+    for recipe in dict.fromkeys(state.recipe for _, state in converted_sites(trainer.model)):
+        if recipe.output is not None and recipe.output.a.tile[0] != 1:
+            warnings.warn(
+                f"Under the recipe {recipe.name!r} a token's result depends on its batch, and "
+                f"{type(trainer).__name__} learns from the difference between batches. Use "
+                "'rowwise'.",
+                stacklevel=2,
+            )
+
+
+def _arithmetic_of(model: nn.Module) -> dict[str, Recipe | None]:
+    return {name: x.state.recipe if x.state else None for name, x in _by_name(model).items()}
+
+
+def _convert_like(reference: nn.Module, policy: nn.Module) -> None:
+    """Gives each layer its namesake's recipe. A model with other names gets the usual one."""
+    recipes, own = _arithmetic_of(policy), _by_name(reference)
+    states = [site.state for site in sites(policy) if site.state is not None]
+    gathers = any(state.parallel.fp8_gather for state in states)
+    # The rest is never returned to high precision, which would widen a stored weight.
+    skip = [
+        x.name for key, x in own.items() if x.state or x.role is Role.EXPERT if not recipes.get(key)
+    ]
+    for site in own.values():
+        site.declined = None
+    if recipes.keys().isdisjoint(own):
+        convert(reference, usual_recipe(sites(policy)), fsdp_all_gather=gathers)
+    for recipe in dict.fromkeys(filter(None, map(recipes.get, own))):
+        chosen = [site for name, site in own.items() if recipes.get(name) == recipe]
+        modules = {site.module for site in chosen}
+        has_experts = any(site.role is Role.EXPERT for site in chosen)
+        convert(
+            reference,
+            recipe,
+            filter_fn=lambda module, _: module in modules,  # noqa: B023 (it is called at once)
+            skip=skip,
+            experts=has_experts or None,
+            fsdp_all_gather=gathers,
+        )
+    if states:
+        convert(reference, fuse=any(state.asked_to_fuse for state in states))
+
+
+def _replace_tensorwise(model: nn.Module) -> None:
+    """It is the default elsewhere, so a layer that has it may never have been given it."""
+    default = PRESETS["tensorwise"]
+    if modules := {x.module for x in sites(model) if x.state and x.state.recipe == default}:
+        convert(model, PRESETS["rowwise"], filter_fn=lambda module, _: module in modules)
+
+
+def _by_name(model: nn.Module) -> dict[str, Site]:
+    inner = _unwrapped(model)
+    modules = dict(inner.named_modules(remove_duplicate=False))
+    return {without_wrappers(site.name, modules): site for site in sites(inner)}
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Without the wrappers of PEFT, DeepSpeed and the like, which add to its layers' names."""
+    return next((x for x in model.modules() if isinstance(x, PreTrainedModel)), model)
+
+
+def _source_of(model: nn.Module) -> str:
+    return getattr(getattr(model, "config", None), "name_or_path", "")
