@@ -53,7 +53,10 @@ def members(name, cls):
         yield from (f"{name}.{member.name} = {member.value!r}" for member in cls)
         return
     owners = list(filter(is_ours, cls.__mro__))
-    for member in sorted({key for owner in owners for key in vars(owner) if key[0] != "_"}):
+    keys = {key for owner in owners for key in vars(owner) if key[0] != "_"}
+    if cls is torchfp8.Float8Tensor:  # Its other members serve stored and gathered weights.
+        keys &= {"qdata", "scale", "scaling", *dir(torch.Tensor)}
+    for member in sorted(keys):
         value = getattr(cls, member)
         if inspect.isclass(value) or inspect.isfunction(value):
             yield from described(f"{name}.{member}", value)
@@ -68,6 +71,7 @@ def described(name, value):
         yield name + signature(value)
         return
     constructors = [each for each in (value.__init__, value.__new__) if is_ours(each)]
+    constructors = [value] if "__signature__" in vars(value) else constructors
     yield name + (signature(constructors[0]).replace("(cls, ", "(") if constructors else "")
     yield from members(name, value)
 

@@ -14,5 +14,6 @@ def casts_for(
 def next_node_position() -> tuple[int, int]: ...
 def running_node_position() -> tuple[int, int] | None: ...
 
+PADDING: int
 WIDEST_NORM: int
 NORM_WIDTH_MULTIPLE: int

@@ -17,8 +17,9 @@ from torchfp8._nn.loss import linear_cross_entropy
 from torchfp8._recipe import Recipe
 from torchfp8._scaling import Scaling
 from torchfp8._state.autocast import autocast
-from torchfp8._tensor.float8_tensor import Float8Tensor, quantize
+from torchfp8._tensor.float8_tensor import Float8Tensor
 from torchfp8._tensor.matmul import scaled_mm
+from torchfp8._tensor.quantizing import quantize
 from torchfp8.distributed._parallel import precompute_scales
 
 __all__ = [

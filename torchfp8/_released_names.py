@@ -19,6 +19,7 @@ from torchfp8.distributed._parallel import ParallelSite
 MOVED = {
     "_autocast:autocast": "_state.autocast:autocast",
     "_classes:_blank_converted": "_conversion.adapters:blank_converted",
+    "_convert:_block_fast_path": "_apply:_block_fast_path",
     "_fusion.forwards:Consumer": "_released_names:Dropped",
     "_fusion.producers:_blank_fused": "_conversion.fusion.forwards:blank_fused",
     "_fusion.scopes:_close": "_conversion.sharing:released_scope_hook",
@@ -44,7 +45,9 @@ MOVED = {
     "_summary:summary": "_diagnostics.summary:summary",
     "_tensor:Float8Tensor": "_tensor.float8_tensor:Float8Tensor",
     "_tensor:_rebuild": "_tensor.float8_tensor:_rebuild",
-    "_tensor:quantize": "_tensor.float8_tensor:quantize",
+    "_tensor:quantize": "_tensor.quantizing:quantize",
+    "_tensor.float8_tensor:quantize": "_tensor.quantizing:quantize",
+    "_tensor.stored:_rebuild": "_tensor.float8_tensor:_rebuild_stored",
     "distributed._fsdp:_make_entry_plain": "distributed._fsdp.adoption:_make_entry_plain",
     "distributed._styles:Float8ColwiseParallel": "distributed:Float8ColwiseParallel",
     "distributed._styles:Float8RowwiseParallel": "distributed:Float8RowwiseParallel",

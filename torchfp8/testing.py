@@ -18,7 +18,10 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 from torchfp8._conversion.sites import converted_sites
+from torchfp8._native import ops
 from torchfp8._state.history import OPERANDS
+from torchfp8._state.reuse import ReusedWeight
+from torchfp8._tensor.operand import CastSpec, Operand
 from torchfp8.distributed._parallel import precompute_scales
 
 __all__ = ["assert_data_parallel_parity", "assert_tensor_parallel_parity"]
@@ -65,6 +68,7 @@ def assert_data_parallel_parity(
     """
     parallel = _parallel_copy(model, parallelize)
     reference = _Reference(model, mp_policy or MixedPrecisionPolicy(), group)
+    reference.keep_forward_casts_as(parallel)
     weights = list(zip(reference.names, parallel.parameters(), reference.masters, strict=True))
     optimizers = [optimizer(list(parallel.parameters())), optimizer(reference.masters)]
     errors = []
@@ -146,6 +150,11 @@ def assert_tensor_parallel_parity(
     return _compare(pairs, tolerance, mesh.get_group())
 
 
+class _ForwardCast(ReusedWeight):
+    def operand(self, weight: Tensor, spec: CastSpec, *_: object) -> Operand | None:
+        return None if spec.rowwise is None else Operand(*ops.quantize(weight, spec.rowwise.text))
+
+
 class _Reference:
     """The unsharded model, with master weights as FSDP2 keeps them."""
 
@@ -162,6 +171,13 @@ class _Reference:
                 lambda _, *inputs: _cast(inputs, policy.param_dtype), with_kwargs=True
             )
         self.model.register_forward_hook(lambda _, __, output: _cast(output, policy.output_dtype))
+
+    def keep_forward_casts_as(self, parallel: nn.Module) -> None:
+        """Where FSDP2 gathers a weight as FP8, backward multiplies by the bytes of forward."""
+        pairs = zip(converted_sites(self.model), converted_sites(parallel), strict=True)
+        for (_, own), (_, other) in pairs:
+            if other.parallel.gathers_fp8() and own.recipe.history is None:
+                own.reuse = _ForwardCast()
 
     def backward(self, loss_fn: Callable[[nn.Module, Any], Tensor], batch: Any) -> Tensor:
         """Leaves the averaged gradients in the masters, and returns this rank's loss."""

@@ -21,6 +21,8 @@ void register_kernels(torch::Library& library) {
   library.impl("_line_amax", TORCH_FN(line_amax));
   library.impl("_transpose", TORCH_FN(transpose));
   library.impl("_dequantize", TORCH_FN(dequantize));
+  library.impl("_pack_scale", TORCH_FN(pack_scale));
+  library.impl("_unpack_scale", TORCH_FN(unpack_scale));
   library.impl("_group_table", TORCH_FN(group_table));
   library.impl("_grouped_line_amax", TORCH_FN(grouped_line_amax));
   library.impl("_grouped_quantize", TORCH_FN(grouped_quantize));
@@ -56,6 +58,8 @@ TORCH_LIBRARY(torchfp8, library) {
            "_transpose(Tensor data, Tensor scale, str scaling, Tensor? after=None) "
            "-> (Tensor, Tensor)",
            "_dequantize(Tensor data, Tensor scale, str scaling, ScalarType dtype) -> Tensor",
+           "_pack_scale(Tensor grid, str scaling) -> Tensor",
+           "_unpack_scale(Tensor scale, str scaling, SymInt rows, SymInt columns) -> Tensor",
            "_group_table(Tensor offsets, SymInt rows) -> Tensor",
            "_grouped_line_amax(Tensor x, Tensor? table, SymInt groups) -> Tensor",
            "_grouped_quantize(Tensor x, Tensor? table, SymInt groups, str? rows, str? columns, "
@@ -95,10 +99,10 @@ TORCH_LIBRARY_IMPL(torchfp8, Meta, library) { register_kernels(library); }
 
 TORCH_LIBRARY_IMPL(torchfp8, Autograd, library) {
   // These have no gradient of their own.
-  for (const char* name :
-       {"amax", "scale", "cast", "quantize", "_amax_candidates", "_line_amax", "_transpose",
-        "_dequantize", "_advance_history", "_record_amax", "_norm_forward", "_norm_backward",
-        "_activation_forward", "_activation_backward", "_add_scaled_mm"}) {
+  for (const char* name : {"amax", "scale", "cast", "quantize", "_amax_candidates", "_line_amax",
+                           "_transpose", "_dequantize", "_pack_scale", "_unpack_scale",
+                           "_advance_history", "_record_amax", "_norm_forward", "_norm_backward",
+                           "_activation_forward", "_activation_backward", "_add_scaled_mm"}) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
   for (const char* name : {"_group_table", "_grouped_line_amax", "_grouped_quantize",

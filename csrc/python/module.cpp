@@ -41,6 +41,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("route", &torchfp8::ops::route);
   module.def("grouped_route", &torchfp8::ops::grouped_route);
   module.def("casts_for", &casts_for);
+  module.attr("PADDING") = torchfp8::kPadding;
   module.attr("WIDEST_NORM") = torchfp8::kWidestNorm;
   module.attr("NORM_WIDTH_MULTIPLE") = torchfp8::kNormWidthMultiple;
   module.def("next_node_position", &torchfp8::ops::next_node_position);

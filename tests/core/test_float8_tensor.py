@@ -78,7 +78,7 @@ VIEWS = {
     "unbind": (lambda x: x.reshape(2, 128, 288).unbind()[1], ROWS | {(0, 1)}),
     "a middle slice": (lambda x: x.reshape(2, 128, 288)[:, :5], ROWS | {(0, 1)}),
     "some columns": (lambda x: x[:, 5:77:3], {(0, 0), (1, 0), (0, 1), (32, 1), (128, 1)}),
-    "leading transpose": (lambda x: x.reshape(4, 64, 288).transpose(0, 1), ROWS),
+    "leading transpose": (lambda x: x.reshape(4, 64, 288).transpose(0, 1), {(0, 0)}),
     "one column": (lambda x: x[:, 9], {(0, 0)}),
     "flatten": (lambda x: x.flatten(), {(0, 0)}),
     "permute": (lambda x: x.reshape(4, 64, 288).permute(2, 0, 1), {(0, 0)}),
@@ -378,8 +378,7 @@ def test_it_compiles_as_an_input_and_within_a_graph(device, scaling):
         assert_identical(actual, expected)
         gradients = [torch.autograd.grad(outputs, x, expected) for outputs in (actual, expected)]
         torch.testing.assert_close(*gradients)
-    # MX scales lie in bands of 128 rows, and torch specialises on a dimension of size 1.
-    assert counter.frame_count == (2 if scaling == MX else 1)
+    assert counter.frame_count == 1
 
 
 @compiles

@@ -46,6 +46,9 @@ def samples(device):
     yield "_transpose", "tensor", fp8(21, TENSOR)
     yield "_transpose", "squares", (*fp8(21, SQUARE), x)
     yield "_dequantize", "", (*fp8(21, MX), torch.bfloat16)
+    yield "_pad_codes", "", (x[0].byte(),)
+    yield "_pack_scale", "", (random(21, 2), LINE)
+    yield "_unpack_scale", "", (fp8(21, MX)[1], MX, 21, 150)
     yield "_advance_history", "", (random(5, 3), random(1), pending, False, 1.0)
     yield "_record_amax", "", (pending, step, random(2), None, random(6))
 
@@ -101,7 +104,6 @@ def test_every_operator_has_a_sample():
         "_mlp",
         "_add_scaled_mm",
         "_loss_in_chunks",
-        "_gathered_",
         "_share_after_backward",
         "_grouped_scaled_mm.one_gemm",  # The default overload's kernel.
     )

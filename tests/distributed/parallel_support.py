@@ -106,6 +106,16 @@ def check_training(model, parallelize, device, steps=3, **options):
     return assert_data_parallel_parity(model, parallelize, data, loss_of, **options)
 
 
+def assert_same_training(actual, expected, recipe):
+    """Between FP8 and plain gathers. Where a weight's tiles are not square, only the plain one's
+    backward casts it anew, which is another rounding."""
+    if recipe in ("tensorwise", "delayed", "blockwise"):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+        return
+    for one, other in zip(actual, expected, strict=True):
+        assert (one - other).norm() <= 0.25 * other.norm()
+
+
 def notes(model):
     return [record.gather for record in torchfp8.summary(model)]
 

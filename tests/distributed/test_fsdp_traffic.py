@@ -1,7 +1,7 @@
 """What FSDP2 sends, what it keeps, and when it measures the weights."""
 
-import functools
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -50,12 +50,11 @@ def test_bytes_on_the_wire(device, recipe, reshards):
     recorder = recorded_step(model, batches(device, 256, 1)[0])
     gathers = recorder.of("allgather")
     assert {each.dtype for each in gathers} == {torch.uint8}
-    orientations = 2 if recipe in ("rowwise", "rowwise_with_gw_hp", "mxfp8") else 1
     assert len(gathers) == (4 if reshards else 2), gathers
     for in_backward in {False, reshards}:
         sent = gathers + recorder.of("allreduce")
         size = sum(each.size for each in sent if each.in_backward == in_backward)
-        assert 1 <= size / (2 * 256 * 256 * orientations) <= 1.05, (size, sent)
+        assert 1 <= size / (2 * 256 * 256) <= 1.05, (size, sent)
 
 
 @pytest.mark.ranks(2)
@@ -259,8 +258,6 @@ HIGH_GRAD_INPUT = torchfp8.Recipe(torchfp8.Recipe.preset("rowwise").output, None
     ("ranks", "recipe", "rows", "options", "reason"),
     [
         (2, "blockwise", 128, {}, "shards of 64 rows split a 128x128 tile"),
-        (2, "mxfp8", 96, {}, "shards of 48 rows split a 32x1 tile"),
-        (2, "mxfp8", 65, {}, "shards of 33 rows split a 32x1 tile"),
         (2, "mxfp8", 63, {}, "63 rows are uneven on 2 ranks"),
         (3, "blockwise", 2, {}, "shards of 1 rows split a 128x128 tile"),
         (2, HIGH_GRAD_INPUT, 32, {}, "the recipe multiplies by the weight in high precision"),
@@ -284,36 +281,45 @@ def train_in_spite_of(device, recipe, rows, reason, by_columns=False, **options)
     check_training(convert(stack(device, (32, rows)), recipe), parallelize, device)
 
 
-class ReadsItsWeight(nn.Sequential):
-    def forward(self, x):
-        return super().forward(x) + self[0].weight[0]
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_one_rank_may_read_a_gathered_weight(device, recipe):
+    def log(layer, _):
+        with Recorder() as recorder, pytest.warns(UserWarning, match="gets its rounded values"):
+            logged.append(layer.weight.detach().clone())
+        assert not recorder.collectives
+
+    model, logged = convert(bare_layers(device, 256), recipe), []
+    scaling = model[0].recipe.output.b
+    expected = torchfp8.quantize(model[0].weight.detach(), scaling).dequantize()
+    shard(model, device)
+    if dist.get_rank() == 0:
+        model[0].register_forward_pre_hook(log)
+    loss_of(model, batches(device, 256, 1)[0]).backward()
+    torch.testing.assert_close(logged, [expected] * (dist.get_rank() == 0), rtol=0, atol=0)
 
 
 @pytest.mark.ranks(2)
-def test_another_use_of_the_weight_gets_exact_values_and_shows(device):
-    def parallelize(model):
-        copies.append(fully_shard(model, mesh=mesh_of(device)))
-
-    copies = []
-    check_training(convert(ReadsItsWeight(*bare_layers(device, 32))), parallelize, device)
-    assert "again in high precision" in notes(copies[0])[0]
-    assert notes(copies[0])[1] == "gathered as FP8"
-    copies[0].unshard()
+def test_a_gathered_weight_is_read_only_and_ends_with_resharding(device):
+    model = fully_shard(convert(bare_layers(device, 32)), mesh=mesh_of(device))
+    model.unshard()
+    weight = model[0].weight
     with pytest.raises(RuntimeError, match=r"read-only\. Call reshard"), torch.no_grad():
-        copies[0][0].weight.zero_()
+        weight.zero_()
+    model.reshard()
+    with pytest.raises(RuntimeError, match="freed"), pytest.warns(UserWarning, match="rounded"):
+        weight.sum()
 
 
 @pytest.mark.ranks(2)
-def test_monitor_leaves_results_alone(device):
-    def monitored_loss(model, batch):
-        with torchfp8.monitor(model) as report:
-            loss = loss_of(model, batch)
-        amaxes.append({(each.name, each.operand): each.amax for each in report})
-        return loss
+def test_monitor_leaves_results_alone_and_measures_a_weights_shard(device):
+    def step(model):
+        return torch.autograd.grad(loss_of(model, batch), batch)[0]
 
-    amaxes, model = [], convert(stack(device, widths_for("rowwise")), "rowwise")
-    parallelize, data = functools.partial(shard, device=device), batches(device, 32, 1)
-    torchfp8.testing.assert_data_parallel_parity(
-        model, parallelize, data, monitored_loss, tolerance=0
-    )
-    assert amaxes[0] == amaxes[1] != {}
+    model = shard(convert(stack(device, widths_for("rowwise")), "rowwise"), device)
+    batch = batches(device, 32, 1)[0]
+    with warnings.catch_warnings(action="error"), torchfp8.monitor(model) as report:
+        watched = step(model)
+    assert torch.equal(watched, step(model))
+    weight = next(each for each in report if (each.name, each.operand) == ("0.0", "weight"))
+    assert weight.amax == model[0][0].weight.to_local().abs().max().item()

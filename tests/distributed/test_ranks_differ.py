@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from parallel_support import (
     RECIPES,
+    assert_same_training,
     batches,
     convert,
     histories,
@@ -115,7 +116,7 @@ def test_random_programs_equal_those_with_plain_gathers(device, recipe):
     first = 10 * RECIPES.index(recipe)
     for seed in range(first, first + (6 if recipe == "delayed" else 2)):
         actual, expected = (run_random_programs(device, recipe, seed, x) for x in (True, False))
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0, msg=f"seed {seed} differs")
+        assert_same_training(actual, expected, recipe)
 
 
 def delayed_unit(device, **options):
@@ -246,17 +247,16 @@ def test_a_gathered_weight_has_one_scale_though_histories_are_not_shared(device)
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("other_width", [32, 64])
-def test_reading_different_weights_in_high_precision_stops_every_rank(device, other_width):
+def test_ranks_may_turn_fp8_off_for_different_layers(device):
     class Reader(nn.Sequential):
         def forward(self, x, index):
             with torchfp8.autocast(enabled=False):
                 return self[index](x)
 
-    model = convert(Reader(nn.Linear(32, 32), nn.Linear(32, other_width)).to(device))
-    fully_shard(model, mesh=mesh_of(device))
-    x = torch.ones(2, 32, device=device)
-    with pytest.warns(UserWarning, match="again in high precision.*every rank must make"):
-        model(x, 0)
-    with pytest.raises(RuntimeError, match=r"reading different weights.*fsdp_all_gather=False"):
-        model(x, dist.get_rank())
+    torch.manual_seed(0)
+    model = Reader(nn.Linear(32, 32), nn.Linear(32, 64)).to(device)
+    x, own = torch.ones(2, 32, device=device), model[dist.get_rank()]
+    expected = nn.functional.linear(x, torchfp8.quantize(own.weight).dequantize(), own.bias)
+    fully_shard(convert(model), mesh=mesh_of(device))
+    with pytest.warns(UserWarning, match="read outside an FP8 GEMM"):
+        torch.testing.assert_close(model(x, dist.get_rank()), expected)

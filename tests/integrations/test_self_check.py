@@ -42,9 +42,10 @@ def test_the_checks_run_every_operator(device):
 
     mlp = [check for check in _selfcheck.against_torch(torch.device(device)) if "mlp" in check.name]
     called |= operators_run_by([*layers, mlp[0]])
-    # These two are collectives, written in Python, and need a process group.
-    collectives = {"torchfp8::_share_after_backward", "torchfp8::_gathered_values"}
-    assert ours(torch._C._dispatch_get_all_op_names()) - called <= collectives
+    # This one is a collective, written in Python, and needs a process group.
+    assert ours(torch._C._dispatch_get_all_op_names()) - called <= {
+        "torchfp8::_share_after_backward"
+    }
 
 
 def broken():

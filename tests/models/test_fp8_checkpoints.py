@@ -10,7 +10,7 @@ import torch
 from model_helpers import assert_same, relative_error
 
 import torchfp8
-from torchfp8._tensor.stored import StoredWeight
+from torchfp8 import Float8Tensor
 
 transformers = pytest.importorskip("transformers")
 compressed_tensors = pytest.importorskip("compressed_tensors")
@@ -130,7 +130,7 @@ def test_the_bytes_are_those_that_training_multiplied(device, scheme, tmp_path):
 
     torchfp8.convert_to_float8(model, RECIPES[scheme], skip=["q_proj", "k_proj", "v_proj"])
     loaded = load(tmp_path / "a", device_map=device)
-    assert type(loaded.get_parameter(UP)) is StoredWeight
+    assert type(loaded.get_parameter(UP)) is Float8Tensor
     assert_same(loaded(tokens(device)).logits, model(tokens(device)).logits)
     export(loaded, tmp_path / "b", scheme=scheme)
     assert_same(as_bytes(tensors_in(tmp_path / "b")), as_bytes(tensors_in(tmp_path / "a")))
@@ -186,7 +186,7 @@ def test_a_checkpoint_that_compressed_tensors_wrote_loads(preset, tmp_path):
         assert_same(weight.rowwise_data, written[key].view(torch.uint8))
         assert relative_error(weight, original) < 0.03
     loaded.load_state_dict(loaded.state_dict())
-    assert_same(loaded.get_parameter(UP).grid(), written[f"{UP}_scale"].float())
+    assert_same(loaded.get_parameter(UP).scale, written[f"{UP}_scale"].float())
     assert_same(loaded.state_dict(), read_by_transformers(tmp_path))
 
 
@@ -194,8 +194,7 @@ def test_load_never_holds_a_weight_in_high_precision(tmp_path, monkeypatch):
     model = tiny()
     model.generation_config.max_new_tokens = 2
     export(model, tmp_path, scheme="mx")
-    monkeypatch.delattr(StoredWeight, "in_high_precision")
-    monkeypatch.delattr(torchfp8._tensor.operand.OperandTensor, "in_high_precision")
+    monkeypatch.delattr(Float8Tensor, "in_high_precision")
     loaded = load(tmp_path, dtype="float32", attn_implementation="eager", use_cache=False)
     assert (loaded.dtype, loaded.name_or_path) == (torch.float32, str(tmp_path))
     assert (loaded.config._attn_implementation, loaded.config.use_cache) == ("eager", False)

@@ -16,9 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torchfp8
-from torchfp8 import Recipe, Scaling
+from torchfp8 import Float8Tensor, Recipe, Scaling
 from torchfp8._diagnostics import summary as summary_module
-from torchfp8._tensor.stored import Form, StoredWeight
+from torchfp8._tensor import stored as stored_tensors
+from torchfp8._tensor.form import Form
 
 pytestmark = pytest.mark.filterwarnings("ignore:torchfp8. cuBLASLt")
 KINDS = ["tensorwise", "rowwise", "blockwise", "mxfp8"]
@@ -94,17 +95,17 @@ def test_it_takes_half_the_bytes_and_frees_each_original_in_turn(device, recipe,
     model = frozen(device, (256, 256, 384), torch.bfloat16)
     optimizer = torch.optim.SGD(model.parameters())
     originals = [weakref.ref(model[i].weight.untyped_storage()) for i in (0, 2)]
-    alive, of_values = [], StoredWeight.of_values
+    alive, of_values = [], stored_tensors.store
 
     def counting(*args):
         alive.append(sum(each() is not None for each in originals))
         return of_values(*args)
 
-    monkeypatch.setattr(StoredWeight, "of_values", counting)
+    monkeypatch.setattr(stored_tensors, "store", counting)
     gc.disable()
     try:
         stored(model, recipe)
-        assert alive == [2, 1]
+        assert alive == [2, 2, 1]  # The first is a trial.
         assert [each() for each in originals] == [None, None]
     finally:
         gc.enable()
@@ -190,7 +191,7 @@ def test_a_copy_is_stored_and_apart(device, recipe, duplicate):
     model, x = stored(frozen(device), recipe), torch.randn(9, 200, device=device)
     expected, other = step(model, x), duplicate(model)
     model[0].weight.zero_()
-    assert type(other[0].weight) is StoredWeight
+    assert type(other[0].weight) is Float8Tensor
     assert isinstance(other[0].weight, nn.Parameter)
     assert_same(step(other, x), expected)
 
@@ -222,7 +223,7 @@ def test_state_dicts_are_plain_both_ways(device, recipe, assign):
     for source in (state, plain.state_dict()):
         other = stored(frozen("meta", dtype=torch.bfloat16), recipe)
         (other if assign else other.to_empty(device=device)).load_state_dict(source, assign=assign)
-        assert type(other[0].weight) is StoredWeight
+        assert type(other[0].weight) is Float8Tensor
         assert_same(step(other.to(device), x), step(model, x))
     with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
         model.load_state_dict(state | {"0.weight": torch.ones(16, 16)})
@@ -256,7 +257,7 @@ def test_convert_from_float8_and_skip_dequantize(device):
     model = stored(frozen(device))
     expected = [model[i].weight.clone() for i in (0, 2)]
     torchfp8.convert_to_float8(model, skip="0")
-    assert [type(model[i].weight) for i in (0, 2)] == [nn.Parameter, StoredWeight]
+    assert [type(model[i].weight) for i in (0, 2)] == [nn.Parameter, Float8Tensor]
     torchfp8.convert_from_float8(model).requires_grad_()
     assert [(type(model[i].weight), vars(model[i].weight)) for i in (0, 2)] == [
         (nn.Parameter, {})
@@ -288,7 +289,7 @@ def test_compile_checkpointing_and_inference_give_eager_results(device, recipe):
     assert len(list(report)) > 0
     torch._dynamo.reset()
     assert_same(step(torch.compile(model, backend="aot_eager", fullgraph=True), x), expected)
-    assert type(model.to(torch.float16)[0].weight) is StoredWeight
+    assert type(model.to(torch.float16)[0].weight) is Float8Tensor
 
 
 def test_with_fp8_off_the_values_are_multiplied(device):
@@ -340,6 +341,6 @@ def test_a_stack_of_matrices_can_be_stored(device, transposed):
     values, scaling = torch.randn(3, 20, 40, device=device), Scaling(tile=(1, 0))
     expected = torchfp8.quantize(values, scaling).dequantize()
     form = Form(scaling, values.shape, transposed)
-    weight = StoredWeight.of_values(values.mT if transposed else values, form)
-    assert type(weight.mT) is StoredWeight
+    weight = stored_tensors.store(values.mT if transposed else values, form)
+    assert type(weight.mT) is Float8Tensor
     assert_same((weight.mT if transposed else weight).clone(), expected)

@@ -10,7 +10,7 @@ from model_helpers import assert_same, relative_error
 from torch import nn
 
 import torchfp8
-from torchfp8._tensor.stored import StoredWeight
+from torchfp8 import Float8Tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore:torchfp8. (cuBLASLt|a weight)")
 KINDS = ["tensorwise", "rowwise", "blockwise", "mxfp8"]
@@ -101,7 +101,7 @@ def test_a_fused_mlp_and_stored_experts_multiply_a_changed_weight(device):
         torchfp8.convert_to_float8(model, "rowwise", fuse=True, experts=True, store_frozen=True)
         mlp, x = model.model.layers[0].mlp, torch.randn(1, 8, 128, device=device)
         for weight in mlp.parameters():
-            if isinstance(weight, StoredWeight):
+            if isinstance(weight, Float8Tensor):
                 weight.data += change_of(weight, 0.01)
         plain = torchfp8.convert_from_float8(copy.deepcopy(model)).model.layers[0].mlp
         assert relative_error(mlp(x), plain(x)) < 1e-5

@@ -7,7 +7,7 @@ import torch
 from model_helpers import assert_same, gradients, relative_error
 
 import torchfp8
-from torchfp8._tensor.stored import StoredWeight
+from torchfp8 import Float8Tensor
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -21,7 +21,7 @@ def stored(model, recipe="rowwise", **options):
 
 
 def count_stored(model):
-    return sum(type(x) is StoredWeight for x in model.parameters())
+    return sum(type(x) is Float8Tensor for x in model.parameters())
 
 
 def trained_gradients(model, batch):
@@ -82,4 +82,4 @@ def test_accelerate_can_move_a_stored_weight():
     accelerate = pytest.importorskip("accelerate")
     layer = stored(torch.nn.Linear(32, 32).requires_grad_(False))
     accelerate.utils.set_module_tensor_to_device(layer, "weight", "meta")
-    assert (type(layer.weight), layer.weight.is_meta) == (StoredWeight, True)
+    assert (type(layer.weight), layer.weight.is_meta) == (Float8Tensor, True)

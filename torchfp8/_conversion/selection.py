@@ -11,8 +11,9 @@ from torchfp8._conversion import adapters, classes, experts, names
 from torchfp8._conversion.roles import Role, Roles
 from torchfp8._conversion.sites import Site, sites_of
 from torchfp8._conversion.source import bypasses_child
-from torchfp8._nn.linear import DTYPES, Converted
-from torchfp8._tensor.layout import ceil_div
+from torchfp8._nn.linear import Converted
+from torchfp8._tensor.float8_tensor import DTYPES
+from torchfp8._tensor.form import ceil_div
 from torchfp8._torch_compat import is_fsdp_managed
 
 # Packages whose tensor subclasses hold ordinary weights: DTensor, FakeTensor and our own.

@@ -15,12 +15,14 @@ from torchfp8._nn.projection import is_dtensor
 from torchfp8._nn.stored import replace_frozen
 from torchfp8._recipe import Gemm, Recipe
 from torchfp8._scaling import Scaling, is_mx
-from torchfp8._tensor.stored import Form, StoredWeight, stored_in
+from torchfp8._tensor import stored as stored_tensors
+from torchfp8._tensor.float8_tensor import Float8Tensor
+from torchfp8._tensor.form import Form
 from torchfp8._torch_compat import is_fsdp_managed
 
 
-def stored_weight(site: Site) -> StoredWeight | None:
-    return stored_in(site.module._parameters.get(site.parameter))
+def stored_weight(site: Site) -> Float8Tensor | None:
+    return stored_tensors.stored_in(site.module._parameters.get(site.parameter))
 
 
 def plan(
@@ -58,13 +60,13 @@ def store(site: Site, obstacle: str | None) -> None:
         replace_frozen(site.module, site.parameter, stored)
 
 
-def _as_stored(site: Site, recipe: Recipe) -> StoredWeight | None:
+def _as_stored(site: Site, recipe: Recipe) -> Float8Tensor | None:
     """None for a weight that is stored as it should be."""
     if (stored := stored_weight(site)) is not None:
-        return stored.stored_again() if stored.is_written else None
+        return stored_tensors.stored_again(stored) if stored.is_written else None
     assert recipe.output is not None
     weight = site.module.get_parameter(site.parameter)
-    return StoredWeight.of_values(weight, Form(recipe.output.b, site.shape, site.transposed))
+    return stored_tensors.store(weight, Form(recipe.output.b, site.shape, site.transposed))
 
 
 def check_restorable(site: Site) -> None:

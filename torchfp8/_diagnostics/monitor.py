@@ -15,8 +15,9 @@ from torchfp8._diagnostics.tally import Cast, Tally
 from torchfp8._native import ops
 from torchfp8._recipe import Gemm, Recipe
 from torchfp8._state.history import OPERANDS
-from torchfp8._state.site_state import Observer
-from torchfp8._tensor.float8_tensor import matrix_shape
+from torchfp8._state.site_state import Observer, SiteState
+from torchfp8._tensor.float8_tensor import Float8Tensor, Kind
+from torchfp8._tensor.form import matrix_shape
 from torchfp8._tensor.operand import CastSpec, casts_for
 
 # An output's error is kept until backward, also under checkpointing. So it is sampled.
@@ -27,6 +28,7 @@ MOST_SAMPLED_TOKENS = 1024
 class _Watcher:
     report: Report
     name: str
+    state: SiteState
     outer: Observer | None
 
     def __call__(
@@ -39,7 +41,10 @@ class _Watcher:
         casts = _casts(recipe, trains and input.requires_grad, trains and weight.requires_grad)
         x, w = _local_matrix(input), _local_matrix(weight)
         self._measure("input", x, casts["input"], step)
-        self._measure("weight", w, casts["weight"], step)
+        # A weight that FSDP2 gathered is already rounded, so its cast is measured on the shard.
+        master = self.state.parallel.master_shard()
+        uncast = w if master is None else _local_matrix(master.to(weight.device, weight.dtype))
+        self._measure("weight", uncast, casts["weight"], step)
         if not trains:
             return
         tokens, error = 0 if x is None else len(x), None
@@ -90,7 +95,7 @@ def monitor(model: nn.Module) -> Iterator[Report]:
     earlier = [state.observer for _, state in watched]
     try:
         for name, state in watched:
-            state.observer = _Watcher(report, name, state.observer)
+            state.observer = _Watcher(report, name, state, state.observer)
         with torch.compiler.set_stance("force_eager"):
             yield report
     finally:
@@ -138,5 +143,7 @@ def _local_matrix(operand: Tensor) -> Tensor | None:
         local = local.to_local()
     if local.numel() == 0:
         return None
+    if isinstance(local, Float8Tensor) and local.kind is Kind.GATHERED_WEIGHT:
+        local = local.decoded()  # Any other read would warn.
     plain = local if type(local) is Tensor else local.contiguous() * 1
     return plain.reshape(matrix_shape(plain.shape))

@@ -16,10 +16,10 @@ from torchfp8._nn.mlp import Formula, mlp
 from torchfp8._recipe import PRESETS, Recipe, fp8_gemms
 from torchfp8._scaling import Scaling, transposed
 from torchfp8._state.history import OPERANDS, AmaxState
-from torchfp8._tensor.float8_tensor import quantize
+from torchfp8._tensor.float8_tensor import Float8Tensor
 from torchfp8._tensor.matmul import scaled_mm
 from torchfp8._tensor.operand import INPUT, Operand, casts_for
-from torchfp8._tensor.parts import packed
+from torchfp8._tensor.quantizing import quantize
 
 CPU = torch.device("cpu")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -184,7 +184,9 @@ def _transpose(device: torch.device) -> Results:
 
 
 def _dequantize(device: torch.device) -> Results:
-    return (quantize(x, scaling).dequantize() for x, scaling in _operands(device))
+    for x, scaling in _operands(device):
+        cast = quantize(x, scaling)
+        yield from (cast.dequantize(), Float8Tensor(cast.qdata, cast.scale, scaling).dequantize())
 
 
 def _history(device: torch.device) -> Results:
@@ -258,7 +260,7 @@ def _scaled_mm(recipe: Recipe, device: torch.device) -> Results:
         a, b = quantize(x, gemm.a), quantize(_sample(x, OUT_FEATURES, x.shape[1]), gemm.b)
         yield scaled_mm(a, b, bias=_sample(x, OUT_FEATURES), fast_accum=gemm.fast_accum)
         total = _sample(x, len(x), OUT_FEATURES)
-        ops._add_scaled_mm(total, *packed(a), *packed(b), gemm.fast_accum)
+        ops._add_scaled_mm(total, *a.packed(), *b.packed(), gemm.fast_accum)
         yield total
 
 

@@ -10,8 +10,8 @@ from torchfp8._nn.projection import HIGH_PRECISION, is_dtensor
 from torchfp8._recipe import PRESETS, Recipe, as_recipe
 from torchfp8._scaling import is_mx
 from torchfp8._state.site_state import Observer, SiteState
-from torchfp8._tensor.operand import LINE, Operand, casts_of_call
-from torchfp8._tensor.stored import StoredWeight, is_written
+from torchfp8._tensor.float8_tensor import Float8Tensor, is_stored, is_written
+from torchfp8._tensor.operand import LINE, CastSpec, Operand, casts_of_call
 from torchfp8._torch_compat import GROUPED_MMS, checkpoint_like
 
 _TENSORWISE, _ROWWISE = PRESETS["tensorwise"], PRESETS["rowwise"]
@@ -70,7 +70,7 @@ def project_groups(
     recipe, operand = recipe_for_experts(given), None
     state.mark_run()
     if not torch.compiler.is_compiling():
-        if isinstance(weight, StoredWeight):
+        if is_stored(weight):
             operand = _stored_operand(weight, recipe)
         elif state.reuse is not None and source is not None:
             spec = casts_of_call(recipe.text, input, weight).weight
@@ -82,9 +82,9 @@ def project_groups(
     return output
 
 
-def _stored_operand(weight: StoredWeight, recipe: Recipe) -> Operand | None:
+def _stored_operand(weight: Float8Tensor, recipe: Recipe) -> Operand | None:
     """Its bytes, where they are the stack of casts that forward needs. Else its values are cast."""
-    held, scaling, (groups, rows, _) = weight.operand(), weight.form.scaling, weight.shape
+    held, scaling, (groups, rows, _) = weight.operand(CastSpec()), weight.scaling, weight.shape
     if held.rowwise_data is None or held.rowwise_scale is None or recipe.output is None:
         return None
     # It is stored as one tall matrix, whose scales only these tiles keep together by expert.

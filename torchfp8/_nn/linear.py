@@ -17,7 +17,6 @@ from torchfp8._recipe import Recipe, as_recipe
 from torchfp8._state.site_state import SiteState, attribute_for, states_of
 from torchfp8._torch_compat import FSDP_MARK
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # The methods by which a subclass may cast its weight on the way to `F.linear`.
 CAST_METHODS = ("to", "type", "type_as", "float", "half", "bfloat16")
 _CASTS = tuple(getattr(Tensor, name) for name in CAST_METHODS)

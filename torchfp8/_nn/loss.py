@@ -6,7 +6,6 @@ from torchfp8._native import ops
 from torchfp8._nn.projection import is_dtensor
 from torchfp8._recipe import Recipe, as_recipe
 from torchfp8._tensor.float8_tensor import Float8Tensor
-from torchfp8._tensor.operand import OperandTensor
 
 
 def linear_cross_entropy(
@@ -56,6 +55,4 @@ def linear_cross_entropy(
 
 def _values(x: Tensor) -> Tensor:
     """Centring needs values, so a quantized operand gives them once. Gradients pass through."""
-    if isinstance(x, Float8Tensor):
-        return x.dequantize()
-    return x.clone() if isinstance(x, OperandTensor) else x
+    return x.dequantize() if isinstance(x, Float8Tensor) else x

@@ -14,8 +14,8 @@ from torchfp8._nn.projection import begin_call, held_weight, is_dtensor, reused_
 from torchfp8._recipe import Recipe
 from torchfp8._state.shared_casts import scope_of
 from torchfp8._state.site_state import Call
-from torchfp8._tensor.operand import QUANTIZED, Operand, casts_for
-from torchfp8._tensor.stored import is_written
+from torchfp8._tensor.float8_tensor import Float8Tensor, is_written
+from torchfp8._tensor.operand import Operand, casts_for
 from torchfp8._torch_compat import hooks_around, opaque_to_dynamo, register_opaque
 
 Layer = Callable[[Tensor], Tensor]
@@ -70,7 +70,7 @@ def _matrix_of(layer: ConvertedLinear) -> Tensor:
 
 
 def _fit_one_function(weights: list[Tensor], formula: Formula) -> bool:
-    if not all(type(x) in (Tensor, nn.Parameter) or isinstance(x, QUANTIZED) for x in weights):
+    if not all(type(x) in (Tensor, nn.Parameter, Float8Tensor) for x in weights):
         return False
     if formula.packed:
         return weights[0].shape[0] % 2 == 0
@@ -105,7 +105,7 @@ def _as_one_function(
         grad_inputs.append(grad_input)
 
     arguments = (x, weights, [layer.bias for layer in layers], calls, of_inputs, of_weights)
-    if any(isinstance(weight, QUANTIZED) for weight in weights):
+    if any(isinstance(weight, Float8Tensor) for weight in weights):
         if torch.compiler.is_dynamo_compiling():
             register_opaque()
         output = _with_quantized_weights(

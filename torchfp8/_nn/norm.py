@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from torchfp8._native import _C, ops
-from torchfp8._nn.linear import DTYPES
 from torchfp8._recipe import Recipe
 from torchfp8._state.shared_casts import Scope, scope_of
 from torchfp8._state.site_state import states_of
+from torchfp8._tensor.float8_tensor import DTYPES
 from torchfp8._tensor.operand import casts_for
 
 

@@ -8,8 +8,8 @@ from torchfp8._native import ops
 from torchfp8._recipe import Recipe
 from torchfp8._state.shared_casts import SharedInput, scope_of
 from torchfp8._state.site_state import Call, SiteState
-from torchfp8._tensor.operand import QUANTIZED, Operand, casts_for, casts_of_call, operand_of
-from torchfp8._tensor.stored import is_written
+from torchfp8._tensor.float8_tensor import Float8Tensor, is_written
+from torchfp8._tensor.operand import CastSpec, Operand, casts_for, casts_of_call
 from torchfp8._torch_compat import opaque_to_dynamo, register_opaque
 
 HIGH_PRECISION = Recipe(None, None, None)
@@ -41,7 +41,7 @@ def project(
             of_input = shared.operand(input, casts_of_call(call.recipe, input, weight), amaxes)
         grad_input = torch.is_grad_enabled() and input.requires_grad
         of_weight = reused_weight(state, recipe, call, weight, grad_input)
-        if isinstance(input, QUANTIZED) or isinstance(weight, QUANTIZED):
+        if isinstance(input, Float8Tensor) or isinstance(weight, Float8Tensor):
             if torch.compiler.is_dynamo_compiling():
                 register_opaque()
             output = quantized_linear(input, weight, bias, call, of_input, of_weight)
@@ -84,18 +84,18 @@ def is_dtensor(x: object) -> bool:
     return type(x).__name__ == "DTensor"  # Importing it takes seconds.
 
 
+def operand_of(x: Tensor, needed: CastSpec) -> Operand | None:
+    return x.operand(needed) if isinstance(x, Float8Tensor) else None
+
+
 def held_operands(input: Tensor, weight: Tensor, call: Call) -> list[Operand | None]:
     """What the input and the weight hold for this call. None for one that is not quantized."""
-    grad_input = torch.is_grad_enabled() and input.requires_grad
-    of_input = operand_of(input, casts_of_call(call.recipe, input, weight).input)
-    return [of_input, held_weight(weight, call, grad_input)]
+    casts = casts_of_call(call.recipe, input, weight)
+    return [operand_of(input, casts.input), operand_of(weight, casts.weight)]
 
 
 def held_weight(weight: Tensor, call: Call, grad_input: bool) -> Operand | None:
-    held = operand_of(weight, casts_for(call.recipe, grad_input).weight)
-    # Without a scaling of its own, it was cast by the layer's history.
-    is_stale = held is not None and held.scaling is None and not call.has_own_history
-    return Operand() if is_stale else held
+    return operand_of(weight, casts_for(call.recipe, grad_input).weight)
 
 
 @opaque_to_dynamo

@@ -30,7 +30,7 @@ class Call(NamedTuple):
     delayed_amaxes: Tensor | None
     pending: Tensor | None
     compiling: bool
-    #: False where `autocast` changes the history, and so the scale that FSDP2's gather needed.
+    #: False where `autocast` changes the history, which ranks may then not have shared.
     has_own_history: bool
 
 
@@ -43,6 +43,9 @@ class Parallel(Protocol):
     has_shared_history: bool
 
     def gathers_fp8(self) -> bool: ...
+
+    def master_shard(self) -> Tensor | None:
+        """This rank's rows of the weight in high precision, if it is gathered as FP8."""
 
     def gather_note(self) -> str | None:
         """How the weight is gathered, for `summary`."""

@@ -1,1 +1,3 @@
-"""Quantized tensors and their layouts."""
+"""`Float8Tensor`, and the operands that layers take."""
+
+from torchfp8._tensor import matmul, views  # noqa: F401 (they register their operators)

@@ -15,10 +15,10 @@ class Entry(Tensor):
     entries too. Whatever else is made of it is an ordinary tensor, as is its pickle.
     """
 
-    after_write: Callable[[], None]
+    after_write: Callable[[], object]
 
     @staticmethod
-    def of(make: Callable[[], Tensor], load: Callable[[Tensor], None]) -> "Entry":
+    def of(make: Callable[[], Tensor], load: Callable[[Tensor], object]) -> "Entry":
         """`load` is given all of the values after each write."""
         with torch.inference_mode(False):  # So that it counts its writes.
             values = make()
@@ -64,7 +64,7 @@ class Entry(Tensor):
         return self._plain().clone()
 
 
-def _entry(values: Tensor, after_write: Callable[[], None]) -> Entry:
+def _entry(values: Tensor, after_write: Callable[[], object]) -> Entry:
     entry = values.as_subclass(Entry)
     entry.after_write = after_write
     return entry

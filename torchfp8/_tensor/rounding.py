@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchfp8._native import ops
 from torchfp8._scaling import Scaling
-from torchfp8._tensor.layout import pack_data, tile_count, unpack_scale
+from torchfp8._tensor.form import grid_of, padded
 
 _FLOAT32_EXPONENT = 0x7F800000
 _SAMPLES = 2**16
@@ -20,6 +20,10 @@ _SAMPLES = 2**16
 _HARMONICS = 3
 # Rounding to nearest loses about twice a harmonic's size of a small change.
 _LEAST_HARMONIC = 0.015
+# Values that differ from the stored ones by this share of their own norm are another weight.
+_UNRELATED = 0.9
+# A difference of more than this share of the norm is never taken for rounding, even in bf16.
+_MOST_ROUNDING = 2**-9
 
 Parts = tuple[Tensor, Tensor]
 
@@ -46,13 +50,38 @@ def rounded_again(matrix: Tensor, scaling: Scaling, old_scale: Tensor) -> Parts:
     return _stochastically(matrix, scaling, scale)
 
 
+def decoded(data: Tensor, scale: Tensor, scaling: str, like: Tensor) -> Tensor:
+    return ops._dequantize(data, scale, scaling, like.dtype)[: like.shape[0], : like.shape[1]]
+
+
+def replacement(new: Tensor, stored: Tensor, scaling: Scaling) -> Parts | None:
+    """For values that are another weight, or that FP8 holds exactly. None for a mere change."""
+    parts = to_nearest(new, scaling)
+    is_related = _norm(new - stored) < _UNRELATED * _norm(new)
+    is_lossy = is_related and not torch.equal(new, decoded(*parts, scaling.text, new))
+    return None if is_lossy else parts
+
+
+def undoes(new: Tensor, old: Tensor | None, stored: Tensor) -> bool:
+    """Whether `new` has taken `old` back to `stored`, but for the rounding of both sums."""
+    if old is None:
+        return False
+    change, left, eps = old - stored, new - stored, torch.finfo(new.dtype).eps
+    if not _norm(left) < _norm(change).minimum(min(4 * eps, _MOST_ROUNDING) * _norm(old)):
+        return False
+    return bool((left.abs_() <= stored.abs().add_(change.abs().max()).mul_(2 * eps)).all())
+
+
+def _norm(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dtype=torch.float32)
+
+
 def _came_from_grid(matrix: Tensor, scaling: Scaling, scale: Tensor) -> bool:
     """Whether values crowd at some places between two codes. Ordinary weights lie evenly there."""
     (rows, columns), limits = matrix.shape, torch.finfo(scaling.dtype)
     sample = torch.arange(0, matrix.numel(), matrix.numel() // _SAMPLES | 1, device=matrix.device)
     row, column = sample // columns, sample % columns
-    grid = unpack_scale(scale, scaling, rows, columns).float()
-    grid = grid.reshape(tile_count(rows, scaling.tile[0]), -1)
+    grid = grid_of(scale, scaling, matrix.shape).float()
     scales = grid[row // (scaling.tile[0] or rows), column // (scaling.tile[1] or columns)]
     sizes = matrix[row, column].float().abs() / scales
     steps = _steps(sizes, scaling)
@@ -68,7 +97,7 @@ def _came_from_grid(matrix: Tensor, scaling: Scaling, scale: Tensor) -> bool:
 def _stochastically(matrix: Tensor, scaling: Scaling, scale: Tensor) -> Parts:
     """The values seed the draws: ranks agree, and a later rounding does not push the same way."""
     (rows, columns), limits = matrix.shape, torch.finfo(scaling.dtype)
-    ones = pack_data(torch.ones_like(matrix, dtype=scaling.dtype)).contiguous()
+    ones = padded(torch.ones_like(matrix, dtype=scaling.dtype))
     scales = ops._dequantize(ones, scale, scaling.text, torch.float32)[:rows, :columns]
     target = (matrix / scales).clamp_(limits.min, limits.max)
     nearest = target.to(scaling.dtype).float()
@@ -78,7 +107,7 @@ def _stochastically(matrix: Tensor, scaling: Scaling, scale: Tensor) -> Parts:
     draws, steps = scales.uniform_(generator=generator), _steps(target, scaling)
     target.div_(steps).add_(draws).floor_().mul_(steps).clamp_(limits.min, limits.max)
     codes = torch.where(is_unchanged, nearest, target, out=target).to(scaling.dtype)
-    return pack_data(codes).contiguous(), scale
+    return padded(codes), scale
 
 
 def _steps(scaled: Tensor, scaling: Scaling) -> Tensor:

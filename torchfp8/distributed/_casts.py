@@ -9,8 +9,7 @@ from torch.nn import functional
 
 from torchfp8._native import ops
 from torchfp8._scaling import Scaling
-from torchfp8._tensor.float8_tensor import matrix_shape
-from torchfp8._tensor.layout import ceil_div
+from torchfp8._tensor.form import ceil_div, matrix_shape
 from torchfp8._tensor.operand import LINE, WHOLE, CastSpec, Operand
 from torchfp8.distributed._collectives import Groups, reduce_amax, reduce_amaxes
 

@@ -58,6 +58,9 @@ class ParallelState:
     def gathers_fp8(self) -> bool:
         return self.shard is not None
 
+    def master_shard(self) -> torch.Tensor | None:
+        return None if self.shard is None else self.shard.master
+
     def gather_note(self) -> str | None:
         if not self.fp8_gather:
             return None
@@ -65,15 +68,10 @@ class ParallelState:
             return f"gathered in high precision: {self.obstacle}"
         if self.shard is None:
             return "not sharded by FSDP2"
-        if self.shard.was_read_whole:
-            return (
-                "gathered as FP8, and again in high precision for a use outside FP8, which every "
-                "rank must make"
-            )
         return "gathered as FP8"
 
     def warn_of_gather(self) -> None:
-        """Called where it becomes clear that the weight does not travel as FP8 alone."""
+        """Called where it becomes clear that the weight does not travel as FP8."""
         if (note := self.gather_note()) not in (None, self.warned_of, "gathered as FP8"):
             self.warned_of = note
             warnings.warn(

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from torchfp8._native import ops
 from torchfp8._scaling import Scaling, is_mx
-from torchfp8._tensor import layout as _layout
+from torchfp8._tensor.form import grid_shape, packed_scale, padded, tile_count
 from torchfp8._tensor.operand import Operand
 
 
@@ -56,8 +56,8 @@ class PayloadLayout:
         assert data is not None and scale is not None  # noqa: PT018
         pieces = [data.view(torch.uint8)[:lines, :depth].contiguous().view(-1)]
         if self.carries_scales:
-            grid = _layout.unpack_scale(scale, self.scaling, lines, depth)
-            pieces.append(_fresh(grid).view(torch.uint8))
+            grid = ops._unpack_scale(scale, self.scaling.text, lines, depth)
+            pieces.append(grid.view(-1).view(torch.uint8))
         return pieces
 
     def encode_part(self, whole: Tensor, rank: int) -> Tensor:
@@ -80,9 +80,8 @@ class PayloadLayout:
             side = rows_in_tile(self.scaling, self.transposed)
             grid = _fresh(_joined(parts[1], shapes[1], length // side))
             grid = grid if is_mx(self.scaling) else grid.view(torch.float32)
-            down, across = map(_layout.tile_count, (lines, depth), self.scaling.tile)
-            scale = _layout.pack_scale(grid.view(down, across), self.scaling)
-        return _layout.pack_data(data).contiguous(), scale
+            scale = packed_scale(grid.view(grid_shape(data.shape, self.scaling)), self.scaling)
+        return padded(data), scale
 
     def _shape(self, run: int) -> tuple[int, int]:
         rows = self.division.outer * run
@@ -94,7 +93,7 @@ class PayloadLayout:
         pieces = [(width * outer, chunk, 1) if self.transposed else (outer, chunk, width)]
         if self.carries_scales:
             tiles = chunk // rows_in_tile(self.scaling, self.transposed)
-            across = _layout.tile_count(width, self.scaling.tile[0 if self.transposed else 1])
+            across = tile_count(width, self.scaling.tile[0 if self.transposed else 1])
             each = 1 if is_mx(self.scaling) else 4
             pieces.append(
                 (across * outer, tiles, each) if self.transposed else (outer, tiles, across * each)
@@ -109,7 +108,7 @@ def rows_in_tile(scaling: Scaling, transposed: bool) -> int:
 
 def shared_scale(amax: Tensor, scaling: Scaling) -> Tensor:
     """The packed scale for a whole tensor's single amax, or for one amax a line."""
-    return _layout.pack_scale(ops.scale(amax, scaling.text)[0].view(-1, 1), scaling)
+    return packed_scale(ops.scale(amax, scaling.text)[0].view(-1, 1), scaling)
 
 
 def concatenated(pieces: list[Tensor]) -> Tensor:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from torchfp8._scaling import Scaling, is_mx
-from torchfp8._tensor.parts import scale_shape
-from torchfp8._tensor.stored import Form, StoredWeight
+from torchfp8._tensor.float8_tensor import Kind, is_stored, of_codes
+from torchfp8._tensor.form import Form, packed_scale, padded, scale_shape
+from torchfp8._tensor.stored import store, stored_again
 
 _MANTISSA = 0x007FFFFF
 _MAGNITUDE = 0x7F  # Of an e4m3 code. All of these bits are set in NaN.
@@ -117,13 +118,12 @@ def scheme_of(config: object, where: str) -> Scheme:
 def encoded(weight: Tensor, scheme: Scheme, scaling: Scaling) -> tuple[Tensor, Tensor]:
     """A matrix's codes and scales. One that is stored keeps its codes, if the format can."""
     shape = tuple(weight.shape)
-    if isinstance(weight, StoredWeight) and _keeps_codes(weight.form, shape, scheme):
-        weight = weight.stored_again()
+    if is_stored(weight) and _keeps_codes(weight.form, shape, scheme):
+        stored = stored_again(weight)
     else:
-        weight = StoredWeight.of_values(weight, Form(scaling, shape))
-    codes = weight.form.shown(weight.rowwise_data).view(torch.float8_e4m3fn)
-    grid = weight.grid().expand(scale_shape(shape, scheme.scaling))
-    return codes, grid.view(torch.uint8) if is_mx(scheme.scaling) else grid
+        stored = store(weight, Form(scaling, shape))
+    grid = stored.scale.expand(scale_shape(shape, scheme.scaling))
+    return stored.qdata, grid.view(torch.uint8) if is_mx(scheme.scaling) else grid
 
 
 def _keeps_codes(form: Form, shape: tuple[int, ...], scheme: Scheme) -> bool:
@@ -166,7 +166,8 @@ def decoded(key: str, codes: Tensor, scale: Tensor, scheme: Scheme, dtype: torch
         grid = _least_for_zeros(codes, scale.view(torch.uint8)).view(torch.float8_e8m0fnu)
     elif (grid.view(torch.int32) & _MANTISSA).any():
         scaling = replace(scaling, rounding="none")
-    return StoredWeight.of_grid(codes, grid, scaling, dtype)
+    parts = padded(codes).clone(), packed_scale(grid, scaling)  # A copy is aligned for the GEMM.
+    return of_codes(*parts, Form(scaling, tuple(codes.shape)), dtype, Kind.STORED)
 
 
 def _least_for_zeros(codes: Tensor, exponents: Tensor) -> Tensor:

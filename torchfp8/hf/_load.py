@@ -13,10 +13,9 @@ from torchfp8._conversion import storing
 from torchfp8._conversion.selection import obstacle
 from torchfp8._conversion.sites import sites
 from torchfp8._convert import convert_to_float8
-from torchfp8._nn.linear import DTYPES
 from torchfp8._nn.stored import replace_frozen
-from torchfp8._tensor.read_only import DequantizedView
-from torchfp8._tensor.stored import StoredWeight
+from torchfp8._tensor.float8_tensor import DTYPES
+from torchfp8._tensor.wrapper import Wrapper
 from torchfp8.hf import _files, _formats
 from torchfp8.hf._export import UNBUILT
 from torchfp8.hf._files import PathLike
@@ -162,7 +161,7 @@ def _convert_stored(model: PreTrainedModel, scheme: _formats.Scheme, quantized: 
         for name, parameter in list(module.named_parameters(recurse=False)):
             if (module, name) in layers:
                 kept += parameter.numel()
-            elif isinstance(parameter, (StoredWeight, DequantizedView)):
+            elif isinstance(parameter, Wrapper):
                 replace_frozen(module, name, parameter.clone())
     if layers:
         modules = {module for module, _ in layers}

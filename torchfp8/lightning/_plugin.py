@@ -15,8 +15,8 @@ from torch.nn.modules import module as registry
 from torchfp8._conversion.scaling_state import load_scaling_state_dict, scaling_state_dict
 from torchfp8._conversion.sites import converted_sites, sites
 from torchfp8._convert import convert_to_float8
-from torchfp8._nn.linear import DTYPES
 from torchfp8._recipe import Recipe, as_recipe
+from torchfp8._tensor.float8_tensor import DTYPES
 
 STRATEGIES = "a single device, DDPStrategy or, to shard with FSDP2, ModelParallelStrategy"
 DEEPSPEED_REFUSAL = f"torchfp8's plugins do not work with DeepSpeedStrategy. Use {STRATEGIES}."

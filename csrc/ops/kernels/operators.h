@@ -31,6 +31,10 @@ Tensor dequantize(const Tensor& data, const Tensor& scale, std::string_view scal
 // dequantize(), for an operand that has been checked.
 Tensor decoded(const Fp8& x, at::ScalarType dtype);
 
+// Between the scales that quantize returns and a grid of [tiles down, tiles across].
+Tensor pack_scale(const Tensor& grid, std::string_view scaling);
+Tensor unpack_scale(const Tensor& scale, std::string_view scaling, SymInt rows, SymInt columns);
+
 Tensor scaled_mm(const Tensor& a, const Tensor& a_scale, std::string_view a_scaling,
                  const Tensor& b, const Tensor& b_scale, std::string_view b_scaling,
                  c10::SymIntArrayRef size, const OptionalTensor& bias, at::ScalarType out_dtype,

@@ -124,6 +124,9 @@ MatrixView::MatrixView(const Tensor& x)
 }
 
 Tensor packed(const Tensor& tensor) {
+  TORCH_CHECK(!tensor.defined() || tensor.numel() == 0 || tensor.storage().nbytes() > 0,
+              "a tensor's memory has been freed, as FSDP2 frees a weight that it has gathered. "
+              "Read the module's parameter anew.");
   if (!tensor.defined() ||
       (tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0)) {
     return tensor;

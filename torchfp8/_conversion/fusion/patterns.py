@@ -13,7 +13,7 @@ from torchfp8._conversion import classes, known_code
 from torchfp8._conversion.fusion import mlps, trace
 from torchfp8._conversion.fusion.mlps import Mlp
 from torchfp8._conversion.fusion.trace import Assumption, Trace, operation_of
-from torchfp8._nn.linear import DTYPES
+from torchfp8._tensor.float8_tensor import DTYPES
 
 
 class TorchNorm(NamedTuple):

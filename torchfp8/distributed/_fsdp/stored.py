@@ -21,11 +21,13 @@ from torch.nn import functional
 from torchfp8._conversion.sites import sites_of
 from torchfp8._conversion.storing import stored_weight
 from torchfp8._tensor.entry import Entry
-from torchfp8._tensor.layout import ceil_div, pack_data
-from torchfp8._tensor.operand import shape_of_view
-from torchfp8._tensor.stored import Form, StoredWeight
+from torchfp8._tensor.float8_tensor import Float8Tensor, Kind, of_codes
+from torchfp8._tensor.form import Form, ceil_div, padded
+from torchfp8._tensor.stored import store, stored_again
+from torchfp8._tensor.views import shape_of_view
 from torchfp8.distributed._collectives import gather_bytes
 from torchfp8.distributed._fsdp.records import Record
+from torchfp8.distributed._fsdp.weights import Unsharded, in_use_here, unsharded
 from torchfp8.distributed._parallel_state import ParallelState
 
 if TYPE_CHECKING:
@@ -43,7 +45,7 @@ class Sharding:
     scales_were_compared: bool = field(default=False, compare=False)
 
 
-class StoredShard(StoredWeight):
+class StoredShard(Float8Tensor):
     """`rowwise_data` has this tensor's shape: the weight's codes from element `start` on.
 
     Values that a loader copies in wait in `writes`, flat, since their scales depend on other
@@ -55,7 +57,7 @@ class StoredShard(StoredWeight):
 
     @staticmethod
     def of_whole(
-        whole: StoredWeight, sharding: Sharding, start: int, shape: Sequence[int]
+        whole: Float8Tensor, sharding: Sharding, start: int, shape: Sequence[int]
     ) -> StoredShard:
         codes = whole.form.shown(whole.rowwise_data).reshape(-1)[start : start + math.prod(shape)]
         parts = codes.view(shape).clone(), whole.rowwise_scale.clone()
@@ -74,9 +76,9 @@ class StoredShard(StoredWeight):
         shard.writes.matrix = None if self.written is None else change(self.written)
         return shard
 
-    def view_by(self, func: OpOverload, args: tuple[Any, ...]) -> StoredShard | None:
+    def _view_by(self, func: OpOverload, args: tuple[Any, ...]) -> StoredShard | None:
         codes, start = self.rowwise_data, self.start
-        if (shape := shape_of_view(func, args)) is not None:
+        if (shape := shape_of_view(func, *args)) is not None:
             return self._view(codes.view(shape), start)
         if func is aten.slice.Tensor and args[1:2] == (0,) and args[4:] in ((), (1,)):
             part = func(codes, *args[1:])
@@ -85,39 +87,47 @@ class StoredShard(StoredWeight):
         return None
 
     def _on_parts(self, func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func.is_view or func is aten._unsafe_view.default:
+            return self._view_by(func, args)
         if func is aten.empty_like.default and kwargs.get("dtype") in (None, self.dtype):
             return self.with_parts(lambda x: torch.zeros_like(x, device=kwargs.get("device")))
         # This is how FSDP2 pads a short shard.
         if func is aten.new_zeros.default and tuple(args[1]) == self._padded_shape():
             parts = self.rowwise_data.new_zeros(args[1]), self.rowwise_scale.clone()
             return _shard(*parts, self.form, self.dtype, self.sharding, self.start)
-        if func is aten.copy_.default and not isinstance(args[1], StoredWeight):
-            self.load(args[1])
+        if func is not aten.copy_.default:
+            return super()._on_parts(func, args, kwargs)
+        target, source = args[:2]
+        if target is self and not isinstance(source, Float8Tensor):
+            self.load(source)
             return self
-        return super()._on_parts(func, args, kwargs)
-
-    def _position(self) -> tuple[object, ...]:
-        return *super()._position(), self.start
+        is_alike = type(source) is type(target) and source.start == target.start
+        return super()._on_parts(func, args, kwargs) if is_alike else None
 
     def _padded_shape(self) -> tuple[int, ...]:
         return self.sharding.chunk, *self.form.shown_shape[1:]
 
-    def _whole(self) -> StoredWeight:
+    def _whole(self) -> Float8Tensor:
         """The weight, with zeros in place of the other ranks' codes."""
         codes = self.rowwise_data.new_zeros(math.prod(self.form.shape))
         own = codes[self.start : self.start + self.numel()]
         own.copy_(self.rowwise_data.view(-1)[: len(own)])
-        data = pack_data(self.form.matrix_of(codes)).contiguous()
-        return StoredWeight.of_parts(data, self.rowwise_scale, self.form, self.dtype)
+        return self.with_codes(codes)
+
+    def with_codes(self, codes: Tensor) -> Float8Tensor:
+        """The weight, given all of its codes."""
+        data = padded(self.form.matrix_of(codes))
+        return of_codes(data, self.rowwise_scale, self.form, self.dtype, Kind.STORED)
 
     def _full_size(self) -> int:
         return math.prod(self._padded_shape())
 
-    def in_high_precision(self) -> Tensor:
+    def in_high_precision(self, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self.dtype
         if self.written is None:
-            own = self._whole().in_high_precision().view(-1)[self.start :][: self.numel()]
+            own = self._whole().in_high_precision(dtype).view(-1)[self.start :][: self.numel()]
         else:
-            own = self.written[self.start % self._full_size() :][: self.numel()].to(self.dtype)
+            own = self.written[self.start % self._full_size() :][: self.numel()].to(dtype)
         return torch.cat([own, own.new_zeros(self.numel() - len(own))]).view(self.shape)
 
     def entry_for(self, parameter: Tensor) -> Tensor:
@@ -140,8 +150,9 @@ class StoredShard(StoredWeight):
             _refuse_write()
         own = functional.pad(own.to(mesh.device_type, self.dtype), (0, full - len(own)))
         values = gather_bytes(own.view(torch.uint8), mesh.size(), mesh.get_group().group_name)
-        whole = StoredWeight.of_values(values.view(self.dtype).view(-1)[:count], self.form)
-        self.copy_bytes(StoredShard.of_whole(whole, self.sharding, self.start, self.shape))
+        whole = store(values.view(self.dtype).view(-1)[:count], self.form)
+        own = StoredShard.of_whole(whole, self.sharding, self.start, self.shape)
+        self.copy_bytes(own.rowwise_data, own.rowwise_scale, None)
 
     def holding(self, parameter: Tensor, values: Tensor) -> Tensor:
         """A collective, since a scale depends on the rows of other ranks."""
@@ -149,7 +160,7 @@ class StoredShard(StoredWeight):
         if not isinstance(values, DTensor):
             return values  # torch explains that it needs a DTensor.
         moved: Any = values if values.is_meta else values.to(parameter.device_mesh.device_type)
-        whole = StoredWeight.of_values(moved.full_tensor(), self.form)
+        whole = store(moved.full_tensor(), self.form)
         return _like(parameter, StoredShard.of_whole(whole, self.sharding, self.start, self.shape))
 
     def write(self, values: Tensor) -> None:
@@ -193,47 +204,22 @@ class StoredShard(StoredWeight):
 
     def fsdp_post_all_gather(
         self, outputs: tuple[Tensor, ...], scale: Tensor, dtype: torch.dtype, *, out: Any = None
-    ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
-        """FSDP2 frees the output and the tensors returned here, and allocates them anew."""
-        if scale.is_cuda:  # Under CPU offload, it was allocated on FSDP2's own stream.
-            scale.record_stream(torch.cuda.current_stream())
-        gathered = outputs[0].data
-        data = pack_data(self.form.matrix_of(gathered[: self.form.shown_shape[0]])).contiguous()
-        # Data that needs no padding or turning stays where it arrived.
-        is_copy = data.untyped_storage() is not gathered.untyped_storage()
-        if is_copy:
-            gathered.untyped_storage().resize_(0)
-        if out is None:
-            scale = scale.clone()
-            weight = GatheredStoredWeight.of_parts(data, scale, self.form, dtype)
-            return weight, (scale, data) if is_copy else (scale,)
-        # Through `.data`, since a compiled backward has saved them and checks their versions.
-        out.rowwise_scale.data.copy_(scale)
-        if is_copy:
-            out.rowwise_data.data.copy_(data)
-        return None
+    ) -> Unsharded:
+        codes = outputs[0].data[: self.form.shown_shape[0]]
+        parts = {
+            "rowwise_data": padded(self.form.matrix_of(codes)),
+            "rowwise_scale": in_use_here(scale),
+        }
+        return unsharded(parts, self.form, dtype, Kind.GATHERED_STORED, outputs[0], out)
 
 
-class GatheredStoredWeight(StoredWeight):
-    """The unsharded weight. A write to it would last only until FSDP2 frees it."""
-
-    def write(self, values: Tensor) -> NoReturn:
-        _refuse_write()
-
-    def copy_bytes(self, source: StoredWeight) -> NoReturn:
-        _refuse_write()
-
-    def _assign(self, value: Tensor) -> NoReturn:
-        _refuse_write()
-
-
-def gathered(parameter: DTensor) -> StoredWeight:
+def gathered(parameter: DTensor) -> Float8Tensor:
     """The whole weight, apart from FSDP2's own. It is a collective."""
     local, mesh = parameter._local_tensor, parameter.device_mesh
     assert isinstance(local, StoredShard)
     if local.is_written:
         values = cast(DTensor, parameter.to(mesh.device_type)).full_tensor()
-        return StoredWeight.of_values(values, local.form)
+        return store(values, local.form)
     shard = local.with_parts(lambda x: x.to(mesh.device_type))
     codes = DTensor.from_local(
         shard.rowwise_data,
@@ -242,8 +228,7 @@ def gathered(parameter: DTensor) -> StoredWeight:
         shape=parameter.shape,
         stride=parameter.stride(),
     )
-    data = pack_data(shard.form.matrix_of(codes.full_tensor())).contiguous()
-    return StoredWeight.of_parts(data, shard.rowwise_scale, shard.form, shard.dtype)
+    return shard.with_codes(codes.full_tensor())
 
 
 def keep_replaced(module: nn.Module, state: ParallelState) -> None:
@@ -269,7 +254,7 @@ def adopt_if_stored(state: ParallelState, record: Record) -> None:
     rank, ranks = (0, 1) if dim is None else (mesh.get_local_rank(dim), mesh.size(dim))
     local, chunk = parameter._local_tensor, ceil_div(len(whole), ranks)
     start = rank * chunk * math.prod(whole.shape[1:])
-    whole = whole.stored_again()
+    whole = stored_again(whole)
     shard = StoredShard.of_whole(whole, Sharding(chunk), start, local.shape).to(local.device)
     parameter.requires_grad_(False)  # Moving it to the mesh's device, FSDP2 asked for a gradient.
     parameter._local_tensor = shard
@@ -280,8 +265,8 @@ def adopt_if_stored(state: ParallelState, record: Record) -> None:
 def _shard(
     codes: Tensor, scale: Tensor, form: Form, dtype: torch.dtype, sharding: Sharding, start: int
 ) -> StoredShard:
-    shard = StoredShard.of_parts(codes, scale, form, dtype, codes.shape)
-    assert isinstance(shard, StoredShard)
+    parts = {"rowwise_data": codes, "rowwise_scale": scale}
+    shard = StoredShard.of(parts, form, dtype, Kind.STORED, codes.shape)
     shard.sharding, shard.start = sharding, start
     return shard
 

@@ -1,4 +1,4 @@
-"""A weight's two forms under FSDP2: the high-precision shard, and the gathered FP8."""
+"""A weight's shard in high precision, and the hooks by which FSDP2 gathers it as FP8."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchfp8._tensor.operand import OperandTensor, parts_of
+from torchfp8._tensor.float8_tensor import Float8Tensor, Kind
+from torchfp8._tensor.form import Form
 from torchfp8._torch_compat import backward_pass_id, written_by
 from torchfp8.distributed._fsdp.shard import WeightShard
 from torchfp8.distributed._parallel_state import state_of_layer
 
 aten = torch.ops.aten
+Unsharded = tuple[Tensor, tuple[Tensor, ...]] | None
 
 # How FSDP2 and `Module.to` make the shard's successor.
 _SUCCESSORS = (
@@ -48,7 +50,7 @@ class ShardedWeight(Tensor):
     ) -> tuple[tuple[Tensor, ...], Tensor]:
         shard, dtype = _shard_of(self.layer_id), policy.param_dtype or self.dtype
         amaxes = shard.amaxes(dtype, self.device, in_backward=backward_pass_id() is not None)
-        return tuple(shard.encode(self.master.to(dtype), amaxes)), amaxes
+        return (shard.encode(self.master.to(dtype), amaxes),), amaxes
 
     def fsdp_post_all_gather(
         self,
@@ -57,28 +59,10 @@ class ShardedWeight(Tensor):
         dtype: torch.dtype,
         *,
         out: Tensor | None = None,
-    ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
-        """FSDP2 frees the outputs and the tensors returned here, and allocates them anew."""
-        if amaxes.is_cuda:  # It was allocated on FSDP2's own stream.
-            amaxes.record_stream(torch.cuda.current_stream())
+    ) -> Unsharded:
         shard = _shard_of(self.layer_id)
-        parts = parts_of(shard.layout.decode([x.data for x in outputs], amaxes))
-        # Data that needs no padding or joining stays where it arrived.
-        gathered = {x.untyped_storage() for x in outputs}
-        in_place = {name for name, x in parts.items() if x.untyped_storage() in gathered}
-        for storage in gathered - {parts[name].untyped_storage() for name in in_place}:
-            storage.resize_(0)
-        copied = {name: x for name, x in parts.items() if name not in in_place}
-        if out is not None:
-            weight = getattr(out, "_local_tensor", out)
-            for name, part in copied.items():
-                # Through `.data`, since a compiled backward has saved it and checks its version.
-                getattr(weight, name).data.copy_(part)
-            return None
-        copied = {name: x.clone() for name, x in copied.items()}
-        parts |= {**copied, "layer_id": shard.state.layer_id_tensor}
-        shape = (shard.layout.division.length, shard.layout.division.width)
-        return GatheredWeight(parts, shard.layout.spec, shape, dtype), tuple(copied.values())
+        parts = shard.decode(outputs[0].data, in_use_here(amaxes))
+        return unsharded(parts, shard.form, dtype, Kind.GATHERED_WEIGHT, outputs[0], out)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -138,17 +122,29 @@ class ShardedWeight(Tensor):
         return ShardedWeight(parts["master"], layer_id)
 
 
-class GatheredWeight(OperandTensor):
-    """The unsharded weight. FSDP2 frees and refills its parts in place.
+def in_use_here(x: Tensor) -> Tensor:
+    """For a tensor that may have been allocated on FSDP2's own stream."""
+    if x.is_cuda:
+        x.record_stream(torch.cuda.current_stream())
+    return x
 
-    Its values in high precision come from the shards, in a collective of their own.
-    """
 
-    rowwise_data: Tensor
-    layer_id: Tensor  # On the CPU.
-
-    def in_high_precision(self) -> Tensor:
-        return _gathered_values(self.rowwise_data, self.layer_id, self.dtype, self.shape)
+def unsharded(
+    parts: dict[str, Tensor], form: Form, dtype: torch.dtype, kind: Kind, received: Tensor, out: Any
+) -> Unsharded:
+    """FSDP2 frees `received` and the tensors returned here, and allocates them anew for `out`."""
+    # Data that needs no padding or turning stays where it arrived.
+    storage = received.untyped_storage()
+    copied = {name: x for name, x in parts.items() if x.untyped_storage() is not storage}
+    if len(copied) == len(parts):
+        storage.resize_(0)
+    if out is None:
+        copied = {name: x.clone() for name, x in copied.items()}
+        return Float8Tensor.of(parts | copied, form, dtype, kind), tuple(copied.values())
+    for name, part in copied.items():
+        # Through `.data`, since a compiled backward has saved it and checks its version.
+        getattr(getattr(out, "_local_tensor", out), name).data.copy_(part)
+    return None
 
 
 def _shard_of(layer_id: int) -> WeightShard:
@@ -159,17 +155,3 @@ def _shard_of(layer_id: int) -> WeightShard:
             "convert_from_float8 on the sharded model before replacing its layers."
         )
     return state.shard
-
-
-@torch.library.custom_op(
-    "torchfp8::_gathered_values", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-)
-def _gathered_values(
-    beside: Tensor, layer_id: Tensor, dtype: torch.dtype, shape: list[int]
-) -> Tensor:
-    return _shard_of(int(layer_id)).gather_values(dtype, beside.device)
-
-
-@_gathered_values.register_fake
-def _(beside: Tensor, layer_id: Tensor, dtype: torch.dtype, shape: list[int]) -> Tensor:
-    return beside.new_empty(shape, dtype=dtype)

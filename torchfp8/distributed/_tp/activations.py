@@ -9,16 +9,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.nn import functional
 
-from torchfp8._native import ops
+from torchfp8._native import _C, ops
 from torchfp8._scaling import Scaling
-from torchfp8._tensor.layout import PADDING, ceil_div
+from torchfp8._tensor.float8_tensor import Float8Tensor, Kind
+from torchfp8._tensor.form import Form, ceil_div
 from torchfp8._tensor.operand import (
     INPUT,
     LINE,
     WHOLE,
     CastSpec,
     Operand,
-    OperandTensor,
     casts_for,
     parts_of,
 )
@@ -97,7 +97,7 @@ def gather_casts(
 def _is_plain_matrix(division: Division, scaling: Scaling | None) -> bool:
     """Whether each rank's cast is some rows of the whole one, with no padding and no tiles."""
     outer, length, chunk, ranks, width = division
-    is_padded = chunk * ranks != length or outer * chunk % PADDING or width % PADDING
+    is_padded = chunk * ranks != length or outer * chunk % _C.PADDING or width % _C.PADDING
     return scaling is not None and scaling.tile in (WHOLE, LINE) and not is_padded
 
 
@@ -147,7 +147,9 @@ class GatherInput(torch.autograd.Function):
     ) -> DTensor:
         ctx.placements = x.placements
         operand, *amaxes = gather_casts(x, spec, delayed_amaxes, INPUT, list(weights.values()))
-        local = OperandTensor(parts_of(operand), spec, x.shape, x.dtype)
+        assert spec.rowwise is not None
+        form = Form(spec.rowwise, tuple(x.shape), colwise=spec.colwise)
+        local = Float8Tensor.of(parts_of(operand), form, x.dtype, Kind.ACTIVATION)
         whole = DTensor.from_local(local, x.device_mesh, [Replicate()], run_check=False)
         return weight_amaxes.attach(whole, weights, amaxes)
 

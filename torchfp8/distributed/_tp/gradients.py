@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from torchfp8._native import ops
-from torchfp8._tensor.operand import GRAD_OUTPUT, CastSpec, Operand, OperandTensor, parts_of
+from torchfp8._tensor.float8_tensor import Float8Tensor, Kind
+from torchfp8._tensor.form import Form, matrix_shape
+from torchfp8._tensor.operand import GRAD_OUTPUT, CastSpec, Operand, parts_of
 from torchfp8._torch_compat import run_as_late_as
 from torchfp8.distributed._casts import Cuts, Part, cast, measure
 
@@ -58,7 +60,7 @@ class Gradient:
         known, self._amaxes, records = self._amaxes, None, self.delayed_amaxes is not None
         assert known is not None
         parts = parts_of(cast(grad, self.spec, known, records=records, sums=self.is_summed))
-        return CastGradient({**parts, "exact": grad}, self.spec, grad.shape, grad.dtype)
+        return CastGradient.like(grad, {**parts, "exact": grad}, self.spec)
 
 
 class _DeferredCast(torch.autograd.Function):
@@ -72,17 +74,21 @@ class _DeferredCast(torch.autograd.Function):
         return ctx.gradient.cast(grad), None
 
 
-class CastGradient(OperandTensor):
+class CastGradient(Float8Tensor):
     """Answers the layer's `quantize` with the casts that it holds."""
 
-    def in_high_precision(self) -> Tensor:
-        exact = vars(self).get("exact")
-        return super().in_high_precision() if exact is None else exact.reshape(self.shape)
-
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def like(cls, grad: Tensor, parts: dict[str, Tensor], spec: CastSpec) -> Tensor:
+        scaling = spec.rowwise or spec.colwise
+        assert scaling is not None
+        return cls.of(parts, Form(scaling, tuple(grad.shape)), grad.dtype, Kind.ACTIVATION)
+
+    def in_high_precision(self, dtype: torch.dtype | None = None) -> Tensor:
+        if (exact := vars(self).get("exact")) is None:
+            return super().in_high_precision(dtype)
+        return self.form.shown(exact.reshape(matrix_shape(exact.shape))).reshape(self.shape)
+
+    def _on_parts(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func is ops.quantize.default:
-            return args[0].operand()[:6]
-        return super().__torch_dispatch__(func, types, args, kwargs)
+            return tuple(map(vars(self).get, Operand._fields[:6]))
+        return super()._on_parts(func, args, kwargs)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 from torchfp8._nn.projection import held_operands, linear
 from torchfp8._state.shared_casts import SharedInput
 from torchfp8._state.site_state import Call
-from torchfp8._tensor.float8_tensor import matrix_shape
+from torchfp8._tensor.form import matrix_shape
 from torchfp8._tensor.operand import (
     GRAD_OUTPUT,
     INPUT,
@@ -22,8 +22,8 @@ from torchfp8._tensor.operand import (
     Operand,
     casts_of_call,
     parts_of,
-    values_of,
 )
+from torchfp8._tensor.wrapper import values_of
 from torchfp8.distributed._casts import Cuts, Part, measure
 from torchfp8.distributed._tp import pipelining, weight_amaxes
 from torchfp8.distributed._tp.activations import gather_casts, has_divided_tokens
@@ -153,7 +153,7 @@ class _ToMesh(torch.autograd.Function):
                 sums = own.reshape(matrix_shape(own.shape)).sum(0, True, dtype=torch.float32)
                 sums = plan.spread(sums, (Partial(),), sums.shape)
                 parts["column_sums"] = local_of(placed(sums, plan.grad_bias))
-            return CastGradient(parts, spec, grad.shape, grad.dtype), *[None] * 5
+            return CastGradient.like(grad, parts, spec), *[None] * 5
         local = plan.outputs.aligned(local_of(placed(grad, plan.grad_output)))
         if any(spec):
             gradient.arrive(local)

@@ -10,7 +10,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from torchfp8._tensor.layout import ceil_div
+from torchfp8._tensor.form import ceil_div
 from torchfp8._tensor.operand import casts_for
 from torchfp8.distributed._casts import Cut
 from torchfp8.distributed._collectives import groups_of

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
+from torchfp8._tensor.float8_tensor import Float8Tensor
 from torchfp8._tensor.operand import (
     LINE,
     WEIGHT,
     WHOLE,
     Operand,
-    OperandTensor,
     casts_for,
     parts_of,
 )
@@ -35,7 +35,7 @@ def parts_to_measure(x: DTensor, recipe: str, weights: Sequence[Tensor]) -> dict
         for weight in weights
         if isinstance(weight, DTensor)
         and (weight.device_mesh, weight.placements) == (x.device_mesh, (Shard(0),))
-        and not isinstance(weight._local_tensor, OperandTensor)
+        and not isinstance(weight._local_tensor, Float8Tensor)
     }
 
 
