@@ -15,5 +15,8 @@ def next_node_position() -> tuple[int, int]: ...
 def running_node_position() -> tuple[int, int] | None: ...
 
 PADDING: int
+BLOCK: int
+WIDEST_HEAD: int
+HEAD_MULTIPLE: int
 WIDEST_NORM: int
 NORM_WIDTH_MULTIPLE: int

@@ -3,10 +3,10 @@
 import importlib as _importlib
 
 from torchfp8 import _released_names
-from torchfp8._conversion.known_code import allow_shared_casts
 from torchfp8._conversion.reuse import reuse_weights
 from torchfp8._conversion.scaling_state import load_scaling_state_dict, scaling_state_dict
 from torchfp8._conversion.selection import large_enough
+from torchfp8._conversion.sharing import allow_shared_casts
 from torchfp8._convert import convert_from_float8, convert_to_float8
 from torchfp8._diagnostics import flops as _flops  # noqa: F401 (it registers the formulas)
 from torchfp8._diagnostics.monitor import monitor

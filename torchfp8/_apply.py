@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from torchfp8._conversion import adapters, classes, fused_loss, scaling_state, sharing, storing
-from torchfp8._conversion.fusion import forwards as fusion
+from torchfp8._conversion.fusion import swap as fusion
 from torchfp8._conversion.plan import Features, Plan, check_restorable, make_plan, recipe_taken
 from torchfp8._conversion.selection import Filter
 from torchfp8._conversion.sites import Site, converted_sites, sites
@@ -62,8 +62,7 @@ def _apply(model: nn.Module, plan: Plan) -> None:
     cohort = Cohort()
     for _, state in converted_sites(model):
         state.join(cohort)
-        if plan.fuse is not None:
-            state.asked_to_fuse = plan.fuse
+        state.fuse = plan.fuse
     for site, reason in plan.storing.items():
         storing.store(site, reason)
     for site in plan.unstoring:
@@ -72,7 +71,7 @@ def _apply(model: nn.Module, plan: Plan) -> None:
     if plan.fuse is False:
         fusion.unfuse(model)
     fusion.fuse(plan.fusions)
-    sharing.install(model)
+    sharing.install(model, plan.sharing)
     _parallel.prepare(model, plan.gathers)
 
 

@@ -43,7 +43,8 @@ def convert_to_float8(
             part of a name or a glob, such as "k_proj" or "layers.0.*", and must match something.
             False forgets the patterns of earlier calls.
         fsdp_all_gather: Whether FSDP2 gathers the weights as FP8.
-        fuse: Whether norms and MLPs run fused with the casts around them, and save less.
+        fuse: The decoder blocks of transformers' main families run fused unless this is False.
+            True also fuses any norm or MLP whose arithmetic a trace recognises.
         fuse_loss: Whether a transformers language model, in training and given labels, computes
             its loss with `linear_cross_entropy`. It then returns no logits.
         experts: Whether a mixture's experts that are held as 3-D parameters convert too. Under
@@ -52,7 +53,7 @@ def convert_to_float8(
             the memory. `state_dict()` then has their dequantized values.
 
     Example:
-        model = torchfp8.convert_to_float8(model, "rowwise", fuse=True)
+        model = torchfp8.convert_to_float8(model, "rowwise")
         model(batch).loss.backward()
     """
     chosen = None if recipe is None else as_recipe(recipe)

@@ -19,9 +19,11 @@ from torchfp8.distributed._parallel import ParallelSite
 MOVED = {
     "_autocast:autocast": "_state.autocast:autocast",
     "_classes:_blank_converted": "_conversion.adapters:blank_converted",
+    "_conversion.fusion.forwards:blank_fused": "_conversion.fusion.swap:blank_fused",
+    "_conversion.known_code:allow_shared_casts": "_conversion.sharing:allow_shared_casts",
     "_convert:_block_fast_path": "_apply:_block_fast_path",
     "_fusion.forwards:Consumer": "_released_names:Dropped",
-    "_fusion.producers:_blank_fused": "_conversion.fusion.forwards:blank_fused",
+    "_fusion.producers:_blank_fused": "_conversion.fusion.swap:blank_fused",
     "_fusion.scopes:_close": "_conversion.sharing:released_scope_hook",
     "_fusion.scopes:_open": "_conversion.sharing:released_scope_hook",
     "_history:AmaxState": "_state.history:AmaxState",

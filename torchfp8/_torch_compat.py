@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules import module as module_registry
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -27,6 +28,9 @@ Wrapper = TypeVar("Wrapper", bound=Tensor)
 #: `fully_shard` sets this on each module whose parameters it has just sharded.
 FSDP_MARK = "_is_fsdp_managed_module"
 
+#: The types that behave as ordinary tensors. A dry run's are fake.
+PLAIN_TENSORS = (Tensor, nn.Parameter, FakeTensor)
+
 _opaque: list[Callable[..., object]] = []
 
 #: What code called before F.grouped_mm existed, and what that calls.
@@ -41,11 +45,6 @@ def backward_pass_id() -> int | None:
 
 def call_as_backward_ends(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def run_as_late_as(node: Any, earlier: Any) -> None:
-    """Of the ready nodes, autograd runs the newest. This makes `node` as old as `earlier`."""
-    node._set_sequence_nr(earlier._sequence_nr())
 
 
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
@@ -114,6 +113,13 @@ def checkpoint_like(operator: Any, known: Any, arguments: Callable[..., Sequence
 def in_func_transform() -> bool:
     """Under `torch.func`, a tensor's type does not show that it is wrapped."""
     return torch._C._are_functorch_transforms_active()
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether `hooks_around` would give any."""
+    own = module._forward_pre_hooks or module._forward_hooks
+    own = own or module._backward_pre_hooks or module._backward_hooks
+    return len(own) > 0 or bool(module_registry._has_any_global_hook())
 
 
 def hooks_around(module: nn.Module) -> Iterator[Callable[..., object]]:

@@ -187,7 +187,7 @@ def _convert_like(reference: nn.Module, policy: nn.Module) -> None:
             fsdp_all_gather=gathers,
         )
     if states:
-        convert(reference, fuse=any(state.asked_to_fuse for state in states))
+        convert(reference, fuse=states[0].fuse)
 
 
 def _replace_tensorwise(model: nn.Module) -> None:

@@ -151,8 +151,8 @@ def assert_tensor_parallel_parity(
 
 
 class _ForwardCast(ReusedWeight):
-    def operand(self, weight: Tensor, spec: CastSpec, *_: object) -> Operand | None:
-        return None if spec.rowwise is None else Operand(*ops.quantize(weight, spec.rowwise.text))
+    def operand(self, weights: list[Tensor], spec: CastSpec, *_: object) -> Operand | None:
+        return Operand(*ops._stack_quantize(weights, *CastSpec(spec.rowwise).texts))
 
 
 class _Reference:

@@ -9,7 +9,7 @@
 
 namespace torchfp8 {
 
-enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh };
+enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh, kSquaredRelu };
 
 // How gate and up wait for backward in FP8.
 constexpr Scaling kSavedScaling{
@@ -103,7 +103,7 @@ TORCHFP8_INLINE float by_sign(float x, float if_negative, float otherwise) {
 #endif
 }
 
-// Every activation is flat past this, and a square that overflowed would make NaN.
+// GELU and SiLU are straight past this, and a square that overflowed would make NaN.
 TORCHFP8_INLINE float bounded_square(float x) {
   return from_bits(smaller(to_bits(x * x), to_bits(0x1p14F)));
 }
@@ -141,6 +141,14 @@ struct Logistic {
   TORCHFP8_INLINE Curve at(float x) const {
     const float square = bounded_square(x);
     return times_sigmoid<Math>(x, x * (linear + (cubic * square)), linear + (3 * cubic * square));
+  }
+};
+
+struct SquaredRelu {
+  template <class Math>
+  TORCHFP8_INLINE Curve at(float x) const {
+    const float positive = x < 0 ? 0.0F : x;  // NaN stays.
+    return {positive * positive, positive + positive};
   }
 };
 

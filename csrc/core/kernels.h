@@ -7,6 +7,7 @@
 #include "core/loss_job.h"
 #include "core/producer_job.h"
 #include "core/quantize_job.h"
+#include "core/rope_job.h"
 #include "core/transpose_job.h"
 
 namespace torchfp8 {
@@ -43,6 +44,9 @@ class Kernels {
   virtual void norm(const NormJob& job) const = 0;
   virtual int64_t norm_shares(const Matrix& x) const = 0;
   virtual void norm_backward(const NormBackwardJob& job) const = 0;
+
+  virtual int64_t rope_shares(const RopeJob& job) const = 0;
+  virtual void rope(const RopeJob& job) const = 0;
 
   // The first pass, which casts need if their tiles span an axis; then the one that writes.
   virtual void measure_activation(const ActivationJob& job) const = 0;

@@ -1,5 +1,5 @@
-// Norms as plain data. Each reports its output's amax, so that the FP8 layer that comes
-// next need not read the output twice. Matrices are contiguous, and none is empty.
+// Norms as plain data. Each reports its output's amax, so that the cast that comes
+// next need not measure it. Matrices are contiguous, and none is empty.
 #pragma once
 
 #include "core/quantize_job.h"
@@ -17,41 +17,15 @@ struct AmaxReport {
   float* lines = nullptr;       // Each row's amax, then each column's.
 };
 
-// A weight or a bias, with one element for each column. It may be absent.
-struct Parameter {
-  const void* data = nullptr;
-  Dtype dtype = Dtype::kFloat32;
-
-  TORCHFP8_INLINE float at(int64_t column, float if_absent) const {
-    if (data == nullptr) {
-      return if_absent;
-    }
-    if (dtype == Dtype::kFloat32) {
-      return static_cast<const float*>(data)[column];
-    }
-    const uint16_t bits = static_cast<const uint16_t*>(data)[column];
-    return dtype == Dtype::kBFloat16 ? widen_bfloat16(bits) : widen_float16(bits);
-  }
-};
-
-struct RowStatistics {
-  float mean;  // 0 for RMSNorm.
-  float inverse_deviation;
-
-  TORCHFP8_INLINE float normalize(float value) const { return (value - mean) * inverse_deviation; }
-};
-
 struct NormJob {
   Matrix x;
-  Parameter weight;
-  Parameter bias;
+  Affine affine;
   float epsilon;
   bool centered;  // LayerNorm, not RMSNorm.
-  // Llama's norm rounds to this before it applies the weight. For torch's it is fp32.
-  Dtype normalized_dtype;
-  void* y;  // Like x.
+  void* y;  // Like x. If it is null, the norm only measures, and a cast applies its statistics.
   RowStatistics* statistics;
   AmaxReport report;
+  const void* residual = nullptr;  // Like x, and added to y.
 };
 
 struct NormBackwardJob {
@@ -64,6 +38,7 @@ struct NormBackwardJob {
   // Each is null, or [Kernels::norm_shares(x), x.columns], to be summed over its rows.
   float* grad_weight_shares;
   float* grad_bias_shares;
+  const void* grad_residual = nullptr;  // Like x, and added to grad_x.
 };
 
 TORCHFP8_INLINE Matrix like(const Matrix& shape, const void* data) {

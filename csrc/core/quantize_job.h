@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/layout.h"
+#include "core/normalization.h"
 
 namespace torchfp8 {
 
@@ -61,11 +62,25 @@ struct QuantizeJob {
   Orientation columns;           // x transposed
   float* block_amax = nullptr;   // One for each block.
   float* column_sums = nullptr;  // [blocks down, x.columns]: each block's share of the sums
+
+  // `x` may be a band of a taller matrix, which all of the above then describe. Each band but the
+  // last is a multiple of kBlock high, and they are quantized from the top down.
+  int64_t rows_above = 0;
+  int64_t rows_below = 0;
+
+  // With statistics, what is quantized is the output of x's norm, rounded to x's dtype. `x` is then
+  // as NormJob has it.
+  const RowStatistics* statistics = nullptr;
+  Affine affine;
+
+  TORCHFP8_INLINE int64_t height() const { return rows_above + x.rows + rows_below; }
+  // Whether it is about `x` as that is, and nothing else.
+  bool is_plain() const { return height() == x.rows && statistics == nullptr; }
 };
 
 // The same work, arranged so that a transposed input is read along its memory.
 inline QuantizeJob oriented_for_memory(const QuantizeJob& job) {
-  if (!is_column_major(job.x) || job.column_sums != nullptr) {
+  if (!is_column_major(job.x) || job.column_sums != nullptr || !job.is_plain()) {
     return job;
   }
   return {.x = transposed(job.x),
@@ -89,7 +104,7 @@ struct CastTarget {
 };
 
 TORCHFP8_INLINE CastTarget target_of(const QuantizeJob& job) {
-  return {job.x.rows, job.x.columns, job.rows, job.columns, job.block_amax, job.column_sums};
+  return {job.height(), job.x.columns, job.rows, job.columns, job.block_amax, job.column_sums};
 }
 
 // A block's position in a matrix. The one that it is read from and the one that it is cast into
@@ -105,6 +120,13 @@ struct BlockPlace {
   TORCHFP8_INLINE int64_t first_row() const { return int64_t{down} * kBlock; }
   TORCHFP8_INLINE int64_t first_column() const { return int64_t{across} * kBlock; }
 };
+
+// Where a block of a band lies in the whole matrix.
+TORCHFP8_INLINE BlockPlace place_in_target(const QuantizeJob& job, BlockPlace from,
+                                           unsigned blocks_across) {
+  const auto above = static_cast<unsigned>(static_cast<uint64_t>(job.rows_above) / kBlock);
+  return {from.down + above, from.across, from.index + (above * blocks_across)};
+}
 
 // The width of the runs within a block that share a scale.
 TORCHFP8_INLINE int run_length(Tile tile) { return tile.spans_axis() ? kBlock : tile.columns; }

@@ -26,6 +26,14 @@ TORCHFP8_VECTORIZED void evaluate(Activation activation, const float* gate, int 
     }
     return;
   }
+  if (activation == Activation::kSquaredRelu) {
+#pragma omp simd
+    for (int i = 0; i < count; ++i) {
+      value[i] = SquaredRelu{}.at<VectorMath>(gate[i]).value;
+      slope[i] = SquaredRelu{}.at<VectorMath>(gate[i]).slope;
+    }
+    return;
+  }
   const Logistic logistic = Logistic::of(activation);
 #pragma omp simd
   for (int i = 0; i < count; ++i) {

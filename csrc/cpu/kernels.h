@@ -28,6 +28,8 @@ class CpuKernels final : public Kernels {
   void norm(const NormJob& job) const override;
   int64_t norm_shares(const Matrix& x) const override;
   void norm_backward(const NormBackwardJob& job) const override;
+  int64_t rope_shares(const RopeJob& job) const override;
+  void rope(const RopeJob& job) const override;
   void measure_activation(const ActivationJob& job) const override;
   void activate(const ActivationJob& job) const override;
 

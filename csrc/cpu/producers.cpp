@@ -2,6 +2,7 @@
 #include <cmath>
 #include <vector>
 
+#include "cpu/affine.h"
 #include "cpu/kernels.h"
 #include "cpu/traversal.h"
 #include "cpu/vector_math.h"
@@ -21,31 +22,20 @@ class Row {
     return read_run(lanes_, like(shape_, matrix), row, 0, shape_.columns, data());
   }
 
-  // Afterwards the row holds the values as they were rounded.
-  void write(void* matrix, int64_t row) {
-    round_through(static_cast<char*>(matrix) + (row * shape_.columns * element_bytes(shape_.dtype)),
-                  shape_.dtype);
+  void add(const float* other) {
+    std::transform(data(), data() + shape_.columns, other, data(), std::plus());
   }
 
-  void round_to(Dtype dtype) {
-    if (dtype != Dtype::kFloat32) {
-      halves_.resize(shape_.columns);
-      round_through(halves_.data(), dtype);
-    }
+  void write(void* matrix, int64_t row) {
+    lanes_.narrow(
+        data(), shape_.columns, shape_.dtype,
+        static_cast<char*>(matrix) + (row * shape_.columns * element_bytes(shape_.dtype)));
   }
 
  private:
-  void round_through(void* target, Dtype dtype) {
-    lanes_.narrow(data(), shape_.columns, dtype, target);
-    if (dtype != Dtype::kFloat32) {
-      lanes_.widen(target, dtype, shape_.columns, data());
-    }
-  }
-
   const Lanes& lanes_;
   Matrix shape_;
   std::vector<float> values_;
-  std::vector<uint16_t> halves_;
 };
 
 // One thread's part of a report.
@@ -62,10 +52,10 @@ class Reporter {
     }
   }
 
+  bool measures() const { return report_.candidates != nullptr || report_.lines != nullptr; }
+
   void add(int64_t row, const float* values) {
-    if (report_.candidates != nullptr || report_.lines != nullptr) {
-      lanes_.raise(values, padded(shape_.columns), of_columns_.data());
-    }
+    lanes_.raise(values, padded(shape_.columns), of_columns_.data());
     if (report_.lines != nullptr) {
       report_.lines[row] =
           from_bits(lanes_.amax({values, Dtype::kFloat32, padded(shape_.columns)}));
@@ -88,16 +78,7 @@ class Reporter {
   std::vector<uint32_t> of_columns_;
 };
 
-std::vector<float> widened(const Parameter& parameter, int64_t width, float if_absent) {
-  std::vector<float> values(width);
-  for (int64_t column = 0; column < width; ++column) {
-    values[column] = parameter.at(column, if_absent);
-  }
-  return values;
-}
-
-TORCHFP8_VECTORIZED RowStatistics normalize(const float* x, int64_t width, const NormJob& job,
-                                            float* normalized) {
+TORCHFP8_VECTORIZED RowStatistics statistics_of(const float* x, int64_t width, const NormJob& job) {
   float mean = 0;
   if (job.centered) {
 #pragma omp simd reduction(+ : mean)
@@ -111,14 +92,9 @@ TORCHFP8_VECTORIZED RowStatistics normalize(const float* x, int64_t width, const
   for (int64_t i = 0; i < width; ++i) {
     squares += (x[i] - mean) * (x[i] - mean);
   }
-  const RowStatistics statistics{
+  return {
       .mean = mean,
       .inverse_deviation = 1.0F / std::sqrt((squares / static_cast<float>(width)) + job.epsilon)};
-#pragma omp simd
-  for (int64_t i = 0; i < width; ++i) {
-    normalized[i] = statistics.normalize(x[i]);
-  }
-  return statistics;
 }
 
 // See norm_backward_kernel for the formula.
@@ -149,22 +125,29 @@ int64_t CpuKernels::norm_shares(const Matrix& x) const {
 
 void CpuKernels::norm(const NormJob& job) const {
   const int64_t width = job.x.columns;
-  const std::vector<float> weight = widened(job.weight, width, 1);
-  const std::vector<float> bias = widened(job.bias, width, 0);
   Reporter::clear(job.report, job.x);
   in_row_shares(threads_, job.x, [&](int /*share*/, int64_t begin, int64_t end) {
     Row x(lanes_, job.x);
     Row y(lanes_, job.x);
     Reporter reporter(lanes_, job.x, job.report);
+    ColumnsAffine affine(lanes_, job.affine, 0, width);
     for (int64_t row = begin; row < end; ++row) {
-      float* values = y.data();
-      job.statistics[row] = normalize(x.read(job.x.data, row), width, job, values);
-      y.round_to(job.normalized_dtype);
-      for (int64_t i = 0; i < width; ++i) {
-        values[i] = (values[i] * weight[i]) + bias[i];
+      const float* input = x.read(job.x.data, row);
+      job.statistics[row] = statistics_of(input, width, job);
+      if (job.y == nullptr && !reporter.measures()) {
+        continue;
       }
-      y.write(job.y, row);
-      reporter.add(row, values);
+      affine.apply(input, job.statistics[row], y.data());
+      if (job.residual != nullptr) {
+        y.add(x.read(job.residual, row));
+      }
+      if (job.y != nullptr) {
+        y.write(job.y, row);
+      }
+      if (reporter.measures()) {
+        affine.round_to(job.x.dtype, y.data());
+        reporter.add(row, y.data());
+      }
     }
     reporter.finish();
   });
@@ -172,7 +155,7 @@ void CpuKernels::norm(const NormJob& job) const {
 
 void CpuKernels::norm_backward(const NormBackwardJob& job) const {
   const int64_t width = job.x.columns;
-  const std::vector<float> weight = widened(job.weight, width, 1);
+  const std::vector<float> weight = widened(lanes_, job.weight, 0, width, 1);
   in_row_shares(threads_, job.x, [&](int share, int64_t begin, int64_t end) {
     Row inputs(lanes_, job.x);
     Row grads(lanes_, job.x);
@@ -184,11 +167,14 @@ void CpuKernels::norm_backward(const NormBackwardJob& job) const {
       const float* grad = grads.read(job.grad_y, row);
       const RowStatistics statistics = job.statistics[row];
       norm_gradient(x, grad, weight.data(), width, statistics, job.centered, grad_x.data());
-      grad_x.write(job.grad_x, row);
       for (int64_t i = 0; i < width; ++i) {
         grad_weight[i] += grad[i] * statistics.normalize(x[i]);
         grad_bias[i] += grad[i];
       }
+      if (job.grad_residual != nullptr) {
+        grad_x.add(grads.read(job.grad_residual, row));
+      }
+      grad_x.write(job.grad_x, row);
     }
     if (job.grad_weight_shares != nullptr) {
       std::ranges::copy(grad_weight, job.grad_weight_shares + (share * width));

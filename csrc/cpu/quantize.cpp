@@ -1,4 +1,5 @@
 // Quantizes in blocks of 128x128, as the CUDA kernel does, so that each is read once.
+#include "cpu/affine.h"
 #include "cpu/cast_block.h"
 #include "cpu/kernels.h"
 
@@ -8,7 +9,8 @@ namespace {
 // With one known scale for each row and nothing to transpose, blocks would only break the stream.
 bool can_stream(const QuantizeJob& job) {
   return job.rows.data != nullptr && !job.rows.measures() && job.rows.scaling.tile.spans_axis() &&
-         !job.columns.wanted() && job.block_amax == nullptr && job.column_sums == nullptr;
+         !job.columns.wanted() && job.block_amax == nullptr && job.column_sums == nullptr &&
+         job.is_plain();
 }
 
 void stream_rows(const QuantizeJob& job, const Lanes& lanes, int64_t begin, int64_t end) {
@@ -33,6 +35,18 @@ void stream_rows(const QuantizeJob& job, const Lanes& lanes, int64_t begin, int6
   }
 }
 
+void normalize(Block& block, const QuantizeJob& job, const Lanes& lanes, BlockPlace at) {
+  const int rows = static_cast<int>(std::min<int64_t>(kBlock, job.x.rows - at.first_row()));
+  const int64_t columns = std::min<int64_t>(kBlock, job.x.columns - at.first_column());
+  ColumnsAffine affine(lanes, job.affine, at.first_column(), columns);
+  for (int i = 0; i < rows; ++i) {
+    // A row that is not the block's own has no padding to clear.
+    affine.apply(block.row(i), job.statistics[at.first_row() + i], block.own_row(i));
+    affine.round_to(job.x.dtype, block.own_row(i));
+  }
+  block.reset(rows);
+}
+
 }  // namespace
 
 void CpuKernels::quantize(const QuantizeJob& job) const {
@@ -43,7 +57,9 @@ void CpuKernels::quantize(const QuantizeJob& job) const {
         [&](int /*share*/, int64_t begin, int64_t end) { stream_rows(job, lanes_, begin, end); });
     return;
   }
-  clear_line_amaxes(target_of(job));
+  if (job.rows_above == 0) {
+    clear_line_amaxes(target_of(job));
+  }
   const int64_t across = ceil_div(job.x.columns, kBlock);
   const int64_t blocks = ceil_div(job.x.rows, kBlock) * across;
   const int shares = thread_count(threads_, blocks, job.x.rows * job.x.columns);
@@ -53,7 +69,10 @@ void CpuKernels::quantize(const QuantizeJob& job) const {
     for (int64_t index = begin; index < end; ++index) {
       const BlockPlace at = BlockPlace::at(index, across);
       block.load(lanes_, job.x, at);
-      caster.cast(block, at);
+      if (job.statistics != nullptr) {
+        normalize(block, job, lanes_, at);
+      }
+      caster.cast(block, place_in_target(job, at, across));
     }
   });
 }

@@ -72,6 +72,8 @@ __device__ __forceinline__ void with_function(Activation activation, const Work&
     work(Silu{});
   } else if (activation == Activation::kGeluTanh) {
     work(Logistic::of(Activation::kGeluTanh));
+  } else if (activation == Activation::kSquaredRelu) {
+    work(SquaredRelu{});
   } else {
     work(FastGaussian{});
   }

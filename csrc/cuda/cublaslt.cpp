@@ -161,7 +161,7 @@ class Prepared {
     const float beta = plan.shape.accumulates ? 1 : 0;
     const cublasStatus_t status =
         cublasLtMatmul(handle_, gemm_.operation.get(), &alpha, plan.a, gemm_.a.get(), plan.b,
-                       gemm_.b.get(), &beta, plan.d, gemm_.d.get(), plan.d, gemm_.d.get(),
+                       gemm_.b.get(), &beta, plan.c, gemm_.d.get(), plan.d, gemm_.d.get(),
                        &best.algo, bytes > 0 ? workspace(bytes) : nullptr, bytes, stream);
     if (is_refusal(status)) {
       return false;

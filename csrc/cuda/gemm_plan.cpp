@@ -90,7 +90,16 @@ GemmPlan plan_gemm(const Quantized& a, const Quantized& b, const void* bias, voi
           .a_scale = b.scale,
           .b_scale = a.scale,
           .bias = bias,
-          .d = out};
+          .d = out,
+          .c = out};
+}
+
+GemmPlan accumulating(GemmPlan plan, const void* addend) {
+  require(alignment_of(addend) >= kPointerAlignment, "pointers aligned to 16 bytes");
+  plan.c = addend;
+  plan.shape.accumulates = true;
+  plan.shape.d_alignment = smaller(plan.shape.d_alignment, alignment_of(addend));
+  return plan;
 }
 
 }  // namespace torchfp8::cuda

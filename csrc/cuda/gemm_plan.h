@@ -48,9 +48,9 @@ struct GemmShape {
   // In bytes, at most 256.
   uint32_t a_alignment;
   uint32_t b_alignment;
-  uint32_t d_alignment;
+  uint32_t d_alignment;  // C's too.
   uint32_t bias_alignment;
-  bool accumulates = false;  // The product is added to what D holds.
+  bool accumulates = false;  // The product is added to what C holds.
 
   bool operator==(const GemmShape&) const = default;
 };
@@ -63,6 +63,7 @@ struct GemmPlan {
   const void* b_scale;
   const void* bias;
   void* d;
+  const void* c;  // What is accumulated to, laid out as D. It may be D itself.
 };
 
 constexpr int kPointerAlignment = 16;  // For data, bias and scales, scalar ones included.
@@ -74,6 +75,9 @@ constexpr int64_t kLargestGemmSide = int64_t{1} << 28;
 // padded, has out's dtype, and is null for fp32. Throws std::invalid_argument otherwise.
 GemmPlan plan_gemm(const Quantized& a, const Quantized& b, const void* bias, void* out,
                    Dtype out_dtype, bool fast_accum);
+
+// The same product, added to `addend`.
+GemmPlan accumulating(GemmPlan plan, const void* addend);
 
 // Some cuBLASLt algorithms give wrong results when their split count does not divide K.
 constexpr bool is_safe_split(int64_t k, int splits) { return splits <= 1 || k % splits == 0; }

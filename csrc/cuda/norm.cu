@@ -3,6 +3,8 @@
 // backward it has one, beside that strip's weight gradient. Narrow rows put several teams in a
 // block. Later rows are prefetched, since no load is in flight while a team waits for its sums.
 // Traffic per element: forward reads one value and writes one; backward reads two and writes one.
+// A residual is one more to read, either way. A norm that only measures writes none.
+#include "cuda/affine.cuh"
 #include "cuda/kernels.h"
 #include "cuda/producer.cuh"
 
@@ -83,43 +85,11 @@ struct Member {
   }
 };
 
-// Zeros past the last column.
-template <class StripType>
-__device__ __forceinline__ void load_parameter(const Parameter& parameter, const StripType& strip,
-                                               float if_absent, float (&values)[kOctet]) {
-#pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
-    values[i] = strip.column < strip.width ? parameter.at(strip.column + i, if_absent) : 0.0F;
-  }
-}
-
 template <Dtype kDtype>
-__device__ __forceinline__ void round_to(float (&values)[kOctet]) {
-  const Octet<kDtype> rounded = Octet<kDtype>::from(values);
+__device__ __forceinline__ void add(float (&values)[kOctet], const Octet<kDtype>& other) {
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) {
-    values[i] = rounded[i];
-  }
-}
-
-// Eight of a parameter's values, which are aligned to 16 bytes. Forward has no registers to keep
-// them in, so it reads them for each row, from the L1 cache: that is no bulk traffic.
-__device__ __forceinline__ void reload_parameter(const Parameter& parameter, unsigned column,
-                                                 float (&values)[kOctet]) {
-  const auto read = [&]<Dtype kDtype>() {
-    struct alignas(16) Aligned : Octet<kDtype> {};
-    const Aligned octet = static_cast<const Aligned*>(parameter.data)[column / kOctet];
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      values[i] = octet[i];
-    }
-  };
-  if (parameter.dtype == Dtype::kBFloat16) {
-    read.template operator()<Dtype::kBFloat16>();
-  } else if (parameter.dtype == Dtype::kFloat32) {
-    read.template operator()<Dtype::kFloat32>();
-  } else {
-    read.template operator()<Dtype::kFloat16>();
+    values[i] += other[i];
   }
 }
 
@@ -179,35 +149,6 @@ __device__ __forceinline__ RowStatistics center(float (&x)[kStrips][kOctet], con
   return {mean, rsqrtf((member.sum(squares, shared) / width) + job.epsilon)};
 }
 
-// Turns centred values into the norm's output.
-__device__ __forceinline__ void normalize(float (&values)[kOctet], const NormJob& job,
-                                          float inverse_deviation, unsigned column) {
-#pragma unroll
-  for (float& value : values) {
-    value *= inverse_deviation;
-  }
-  if (job.normalized_dtype == Dtype::kBFloat16) {
-    round_to<Dtype::kBFloat16>(values);
-  } else if (job.normalized_dtype == Dtype::kFloat16) {
-    round_to<Dtype::kFloat16>(values);
-  }
-  float parameter[kOctet];
-  if (job.weight.data != nullptr) {
-    reload_parameter(job.weight, column, parameter);
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      values[i] *= parameter[i];
-    }
-  }
-  if (job.bias.data != nullptr) {
-    reload_parameter(job.bias, column, parameter);
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      values[i] += parameter[i];
-    }
-  }
-}
-
 // The grid's 512 blocks pass through an H100's 132 SMs in two nearly full waves.
 template <Dtype kDtype>
 __global__ void __launch_bounds__(kForwardThreads, 2)
@@ -229,9 +170,14 @@ __global__ void __launch_bounds__(kForwardThreads, 2)
     if (row < job.x.rows) {
       const char* source = static_cast<const char*>(job.x.data) + start;
       columns.for_each([&](int strip) { x[strip] = Octet<kDtype>::load(source, columns[strip]); });
+      const auto prefetch = [&](const char* first) {
+        columns.for_each([&](int strip) { prefetch_global(first + (columns[strip] * kBytes)); });
+      };
       if (row + stride < job.x.rows) {
-        const char* next = source + stride_bytes;
-        columns.for_each([&](int strip) { prefetch_global(next + (columns[strip] * kBytes)); });
+        prefetch(source + stride_bytes);
+      }
+      if (job.residual != nullptr) {
+        prefetch(static_cast<const char*>(job.residual) + start);
       }
     }
     float values[kStrips][kOctet];
@@ -243,12 +189,18 @@ __global__ void __launch_bounds__(kForwardThreads, 2)
     if (row >= job.x.rows) {
       continue;
     }
-    char* target = static_cast<char*>(job.y) + start;
     uint32_t of_row = 0;
     columns.for_each([&](int strip) {
-      normalize(values[strip], job, statistics.inverse_deviation, columns[strip]);
+      // There are no registers to keep the parameters in, so each row reads them from the cache.
+      ColumnsAffine(job.affine, columns[strip]).apply(values[strip], statistics.inverse_deviation);
+      if (job.residual != nullptr) {
+        add(values[strip],
+            Octet<kDtype>::load(static_cast<const char*>(job.residual) + start, columns[strip]));
+      }
       const Octet<kDtype> y = Octet<kDtype>::from(values[strip]);
-      y.store(target, columns[strip]);
+      if (job.y != nullptr) {
+        y.store(static_cast<char*>(job.y) + start, columns[strip]);
+      }
       reporters[strip].of_columns.raise_to(y);
       of_row = larger(of_row, y.amax());
     });
@@ -283,8 +235,10 @@ __global__ void __launch_bounds__(kMostThreads)
   TORCHFP8_SHARED(BackwardShared, shared);
   Member member(teams);
   const Strip<kDtype> strip{job.x.rows, job.x.columns, member.column()};
-  float weight[kOctet];
-  load_parameter(job.weight, strip, 1.0F, weight);
+  float weight[kOctet] = {};
+  if (strip.column < strip.width) {
+    load_parameter(job.weight, strip.column, 1.0F, weight);
+  }
   float grad_weight[kOctet] = {};
 #pragma unroll
   for (auto& of_threads : shared.grad_bias) {
@@ -299,6 +253,9 @@ __global__ void __launch_bounds__(kMostThreads)
     const Octet<kDtype> grad = strip.load(job.grad_y, row);
     strip.prefetch(job.x.data, row + stride);
     strip.prefetch(job.grad_y, row + stride);
+    if (job.grad_residual != nullptr) {
+      strip.prefetch(job.grad_residual, row);
+    }
     const RowStatistics statistics = row < strip.rows ? job.statistics[row] : RowStatistics{0, 0};
     float normalized[kOctet];
     float values[kOctet];
@@ -320,6 +277,9 @@ __global__ void __launch_bounds__(kMostThreads)
     for (int i = 0; i < kOctet; ++i) {
       values[i] = (values[i] - shift - (normalized[i] * (sums[1] * per_column))) *
                   statistics.inverse_deviation;
+    }
+    if (job.grad_residual != nullptr) {
+      add(values, strip.load(job.grad_residual, row));
     }
     strip.store(job.grad_x, row, Octet<kDtype>::from(values));
   }

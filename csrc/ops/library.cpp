@@ -19,6 +19,13 @@ void register_kernels(torch::Library& library) {
   library.impl("_add_scaled_mm", TORCH_FN(add_scaled_mm));
   library.impl("_amax_candidates", TORCH_FN(amax_candidates));
   library.impl("_line_amax", TORCH_FN(line_amax));
+  library.impl("_scaled_addmm", TORCH_FN(scaled_addmm));
+  library.impl("_stack_amax_candidates", TORCH_FN(stack_amax_candidates));
+  library.impl("_stack_line_amax", TORCH_FN(stack_line_amax));
+  library.impl("_stack_quantize", TORCH_FN(stack_quantize));
+  library.impl("_norm_quantize", TORCH_FN(norm_quantize));
+  library.impl("_rope_forward", TORCH_FN(rope_forward));
+  library.impl("_rope_backward", TORCH_FN(rope_backward));
   library.impl("_transpose", TORCH_FN(transpose));
   library.impl("_dequantize", TORCH_FN(dequantize));
   library.impl("_pack_scale", TORCH_FN(pack_scale));
@@ -55,6 +62,20 @@ TORCH_LIBRARY(torchfp8, library) {
            "Tensor b_scale, str b_scaling, bool fast_accum=False) -> ()",
            "_amax_candidates(Tensor x, Tensor? step=None, int operand=0) -> Tensor",
            "_line_amax(Tensor x) -> Tensor",
+           "_scaled_addmm(Tensor addend, Tensor a, Tensor a_scale, str a_scaling, Tensor b, "
+           "Tensor b_scale, str b_scaling, bool fast_accum=False) -> Tensor",
+           "_stack_amax_candidates(Tensor[] stack, Tensor? step=None, int operand=0) -> Tensor",
+           "_stack_line_amax(Tensor[] stack) -> Tensor",
+           "_stack_quantize(Tensor[] stack, str? rows, str? columns, Tensor? rows_amax=None, "
+           "Tensor? columns_amax=None, bool block_amax=False) "
+           "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+           "_norm_quantize(Tensor x, Tensor statistics, Tensor? weight, Tensor? bias, "
+           "ScalarType normalized_dtype, str scaling, bool transposes, Tensor? amax) "
+           "-> (Tensor, Tensor)",
+           "_rope_forward(Tensor[] heads, Tensor cos, Tensor sin, Tensor[] norm_weights, "
+           "float epsilon) -> Tensor[]",
+           "_rope_backward(Tensor[] grads, Tensor cos, Tensor sin, Tensor[] norm_weights, "
+           "float epsilon, Tensor[] norm_inputs) -> (Tensor, Tensor?)",
            "_transpose(Tensor data, Tensor scale, str scaling, Tensor? after=None) "
            "-> (Tensor, Tensor)",
            "_dequantize(Tensor data, Tensor scale, str scaling, ScalarType dtype) -> Tensor",
@@ -69,9 +90,11 @@ TORCH_LIBRARY(torchfp8, library) {
            "_record_amax(Tensor(a!) pending, Tensor step, Tensor? input, Tensor? weight, "
            "Tensor? grad_output) -> ()",
            "_norm_forward(Tensor x, Tensor? weight, Tensor? bias, float epsilon, bool centered, "
-           "ScalarType normalized_dtype, str report) -> (Tensor, Tensor, Tensor?)",
+           "ScalarType normalized_dtype, str report, bool writes=True, Tensor? residual=None) "
+           "-> (Tensor?, Tensor, Tensor?)",
            "_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor statistics, "
-           "bool centered, bool for_weight, bool for_bias) -> (Tensor, Tensor?, Tensor?)",
+           "bool centered, bool for_weight, bool for_bias, Tensor? grad_residual=None) "
+           "-> (Tensor, Tensor?, Tensor?)",
            "_activation_forward(Tensor gate, Tensor? up, str activation, str hidden, bool saves, "
            "Tensor? step=None) -> Tensor[]",
            "_activation_backward(Tensor grad, Tensor gate, Tensor? gate_scale, Tensor? up, "
@@ -107,6 +130,11 @@ TORCH_LIBRARY_IMPL(torchfp8, Autograd, library) {
   }
   for (const char* name : {"_group_table", "_grouped_line_amax", "_grouped_quantize",
                            "_grouped_scaled_mm", "_grouped_scaled_mm.one_gemm", "_grouped_mm"}) {
+    library.impl(name, torch::CppFunction::makeFallthrough());
+  }
+  for (const char* name :
+       {"_scaled_addmm", "_stack_amax_candidates", "_stack_line_amax", "_stack_quantize",
+        "_norm_quantize", "_rope_forward", "_rope_backward"}) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
   // A bias would expect one, so backward raises.

@@ -4,6 +4,7 @@
 
 #include "core/producer_job.h"
 #include "core/recipe.h"
+#include "core/rope_job.h"
 #include "ops/autograd/cast_spec.h"
 #include "ops/support/node_position.h"
 #include "ops/support/queries.h"
@@ -44,6 +45,9 @@ PYBIND11_MODULE(_C, module) {
   module.attr("PADDING") = torchfp8::kPadding;
   module.attr("WIDEST_NORM") = torchfp8::kWidestNorm;
   module.attr("NORM_WIDTH_MULTIPLE") = torchfp8::kNormWidthMultiple;
+  module.attr("BLOCK") = torchfp8::kBlock;
+  module.attr("WIDEST_HEAD") = torchfp8::kWidestHead;
+  module.attr("HEAD_MULTIPLE") = torchfp8::kHeadMultiple;
   module.def("next_node_position", &torchfp8::ops::next_node_position);
   module.def("running_node_position", &torchfp8::ops::running_node_position);
   module.def("presets", [] { return torchfp8::kPresets; });

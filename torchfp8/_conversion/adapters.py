@@ -7,7 +7,6 @@ from torch import nn
 
 from torchfp8._conversion import classes, experts
 from torchfp8._conversion.roles import Role
-from torchfp8._conversion.source import reached_from_forward
 from torchfp8._nn.attention import PACKED, SEPARATE, MultiheadAttentionForward
 from torchfp8._nn.linear import (
     Conv1DForward,
@@ -46,18 +45,10 @@ def adapter_for(cls: type) -> Adapter | None:
     return None if base is None else ADAPTERS[_full_name(base)]
 
 
-def inherits_gemm(cls: Any) -> bool:
-    """Whether the forward of `cls` is, or calls, that of its known base."""
+def has_own_forward(cls: Any) -> bool:
+    """Whether it is a subclass of a known layer, with another forward."""
     base: Any = _known_base(cls)
-    return cls.forward is base.forward or base.forward in reached_from_forward(cls)
-
-
-def calls_functional_linear(cls: type) -> bool:
-    """Whether a forward of the subclass's own applies `F.linear` to its weight, or a cast."""
-    return any(
-        usage is not None and usage.applies_linear_to_weight and method is not nn.Linear.forward
-        for method, usage in reached_from_forward(cls).items()
-    )
+    return base is not None and cls.forward is not base.forward
 
 
 def converted_class(cls: type) -> type:
@@ -67,7 +58,8 @@ def converted_class(cls: type) -> type:
         return Float8Linear
     if _known_base(cls) is None:
         return _converted_experts(cls, experts.forward_for(cls))  # type: ignore[arg-type]
-    redirects = calls_functional_linear(cls)  # Asked each time, as its forward may be patched.
+    # It is asked each time, as the forward may be patched. `summary` says whether FP8 was reached.
+    redirects = has_own_forward(cls) and not issubclass(cls, nn.MultiheadAttention)
     return _converted_class(cls, redirects)  # type: ignore[arg-type]
 
 

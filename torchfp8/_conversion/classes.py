@@ -30,26 +30,20 @@ def subclass(
     return made
 
 
-Around = Callable[[Any, Callable[[], Any], tuple[Any, ...]], Any]
-
-
-def wrap_forward(cls: Any, around: Around, when_compiled: Around | None = None) -> None:
-    """Has an eager call run `around(module, run the inherited forward, all of its arguments)`.
-
-    Compiled code runs `when_compiled` that way, or without it the inherited forward alone.
-    """
-
-    @functools.wraps(cls.forward)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        inherited = super(cls, self).forward
-        chosen = when_compiled if torch.compiler.is_compiling() else around
-        if chosen is None:
-            return inherited(*args, **kwargs)
-        return chosen(self, lambda: inherited(*args, **kwargs), (*args, *kwargs.values()))
-
+def with_forward(
+    original: Any, mixin: type, forward: Any, blank: Callable[[type], object], prefix: str = ""
+) -> type:
+    """A subclass with `forward`, which shows the original's signature, as the Trainer needs."""
+    made = subclass(original, prefix + original.__name__, (mixin, original), blank)
     # Dynamo limits the compilations of each code object, so each class gets its own.
-    forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
-    cls.forward = forward
+    forward.__code__ = forward.__code__.replace()
+    made.forward = functools.wraps(original.forward)(forward)
+    made.__module__ = made.__module__ if prefix else original.__module__
+    return made
+
+
+def is_swapped(module: nn.Module) -> bool:
+    return isinstance(module, Float8Linear) or hasattr(type(module), ORIGINAL)
 
 
 def original_class(module: nn.Module) -> Any:

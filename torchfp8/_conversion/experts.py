@@ -1,15 +1,12 @@
 """Recognises the modules that hold experts as 3-D parameters, and says which of them convert."""
 
-import contextlib
 import inspect
 import sys
-import types
-from collections.abc import Iterator
-from functools import lru_cache
 
 from torch import nn
 from torch.nn.utils import parametrize
 
+from torchfp8._conversion.families import home_of
 from torchfp8._nn.experts import (
     Llama4ExpertsForward,
     RedirectedExpertsForward,
@@ -22,19 +19,19 @@ _LLAMA4 = ("transformers.models.llama4.modeling_llama4", "Llama4TextExperts.forw
 _KNOWN_FLAGS = {"has_gate", "has_bias", "is_transposed", "is_concatenated", "has_post_expert_norm"}
 # These differ only in how they multiply. Another might also send tokens between ranks.
 _KNOWN_IMPLEMENTATIONS = (None, "auto", "eager", "batched_mm", "grouped_mm", "deepgemm", "sonicmoe")
-_GROUPED_MM_NAMES = {"_grouped_mm", "grouped_mm"}
-# How many calls deep a forward is searched for one of those.
-_DEEPEST_HELPER = 4
 
 
 def forward_for(cls: type[nn.Module]) -> type[Converted] | None:
-    """The FP8 forward for an unconverted class, if it computes experts in a way that is known."""
-    if _home_of(cls.forward) == _REGISTRY:
+    """The FP8 forward for an unconverted class that has 3-D parameters, if those may be experts.
+
+    A user's own class has its grouped GEMMs redirected, and `summary` says whether it made any.
+    """
+    if home_of(cls.forward) == _REGISTRY:
         return RegisteredExpertsForward
-    if (_home_of(cls.forward), getattr(cls.forward, "__qualname__", None)) == _LLAMA4:
+    if (home_of(cls.forward), getattr(cls.forward, "__qualname__", None)) == _LLAMA4:
         return Llama4ExpertsForward
-    calls_grouped_mm = _mentions_grouped_mm(cls, cls.forward)  # type: ignore[arg-type]
-    return RedirectedExpertsForward if calls_grouped_mm else None
+    is_library = (home_of(cls.forward) or "").startswith(("torch.nn.", "transformers."))
+    return None if is_library or _inherits_registered_forward(cls) else RedirectedExpertsForward
 
 
 def stacks_of(module: nn.Module, cls: type[nn.Module]) -> tuple[list[str], bool]:
@@ -95,54 +92,5 @@ def _is_stack(weight: nn.Parameter | None) -> bool:
     return weight.dim() == 3 and min(weight.shape[1:]) > 1
 
 
-def _home_of(function: object) -> str | None:
-    """The module whose code it is. `functools.wraps` changes `__module__`, but not this."""
-    return getattr(function, "__globals__", {}).get("__name__")
-
-
 def _inherits_registered_forward(cls: type) -> bool:
-    return any(_home_of(vars(base).get("forward")) == _REGISTRY for base in cls.__mro__)
-
-
-@lru_cache(maxsize=1024)
-def _mentions_grouped_mm(cls: type, forward: object) -> bool:
-    """By the names in the code of the forward, and of the methods and functions that it names."""
-    reached = [forward]
-    seen: set[types.FunctionType] = set()
-    for _ in range(_DEEPEST_HELPER + 1):
-        functions = {x for x in reached if isinstance(x, types.FunctionType)} - seen
-        seen |= functions
-        reached = []
-        for function in functions:
-            if (_home_of(function) or "").partition(".")[0] in ("torch", "torchfp8"):
-                # Of torch's code only a decorator counts, and F.grouped_mm under another name.
-                if function.__name__ in _GROUPED_MM_NAMES:
-                    return True
-                reached.append(getattr(function, "__wrapped__", None))
-                continue
-            names = set(_names_in(function.__code__))
-            named = list(_named_by(function, names, cls))
-            aliases = {x.__name__ for x in named if isinstance(x, types.BuiltinFunctionType)}
-            if not _GROUPED_MM_NAMES.isdisjoint(names | aliases):
-                return True
-            reached += named
-    return False
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
-
-
-def _named_by(function: types.FunctionType, names: set[str], cls: type) -> Iterator[object]:
-    """What those names may mean: globals, their modules' members, and the class's methods."""
-    own = [function.__globals__[name] for name in names if name in function.__globals__]
-    owners = (*(x for x in own if isinstance(x, (types.ModuleType, type))), *cls.__mro__)
-    members = [vars(owner)[name] for owner in owners for name in names if name in vars(owner)]
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # It is still empty.
-            own.append(cell.cell_contents)
-    for each in (*own, *members):
-        yield each.__func__ if isinstance(each, (staticmethod, classmethod)) else each
+    return any(home_of(vars(base).get("forward")) == _REGISTRY for base in cls.__mro__)

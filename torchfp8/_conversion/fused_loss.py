@@ -12,27 +12,11 @@ from typing import cast
 import torch
 from torch import nn
 
-from torchfp8._conversion import classes, known_code
+from torchfp8._conversion import classes, families
 from torchfp8._nn.causal_lm import ModelStandIn, head_obstacle, without_logits
 from torchfp8._nn.linear import Float8Linear
 from torchfp8._torch_compat import set_while_tracing
 
-# Forwards that have been read. Each passes its head's output to `self.loss_function`, perhaps
-# scaled or soft-capped, and otherwise only returns it. A test reads the installed ones.
-_CAUSAL = """
-    Apertus Arcee Bloom CodeGen Cohere Cohere2 Dbrx DeepseekV2 DeepseekV3 Ernie4_5 Ernie4_5_Moe
-    Exaone4 Falcon FalconH1 Gemma Gemma2 Gemma3 Gemma3n Gemma4 Glm Glm4 Glm4Moe GPTBigCode GPTJ
-    GPTNeo GPTNeoX GptOss Granite GraniteMoe GraniteMoeHybrid Helium HunYuanDenseV1 HunYuanMoEV1
-    Jamba Lfm2 Lfm2Moe Llama Llama4 MiniMax MiniMaxM2 Ministral Ministral3 Mistral Mixtral Mpt
-    NanoChat Nemotron Olmo Olmo2 Olmo3 Olmoe OPT Phi Phi3 Phimoe Qwen2 Qwen2Moe Qwen3 Qwen3_5
-    Qwen3_5Moe Qwen3Moe Qwen3Next SeedOss SmolLM3 StableLm Starcoder2
-"""
-_MULTIMODAL = "Gemma3 Llava Mistral3 Qwen2_5_VL Qwen3_5 Qwen3VL"
-KNOWN_MODELS = frozenset(
-    ["GPT2LMHeadModel"]
-    + [f"{name}ForCausalLM" for name in _CAUSAL.split()]
-    + [f"{name}ForConditionalGeneration" for name in _MULTIMODAL.split()]
-)
 _LOSSES = "transformers.loss.loss_utils"
 # The functions that the fused loss stands for.
 _LOSS_CODE = (
@@ -108,9 +92,9 @@ def _outermost_pretrained(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _forward_obstacle(model: nn.Module) -> str | None:
-    forward = classes.original_class(model).forward
-    is_transformers = (known_code.home_of(forward) or "").startswith("transformers.models.")
-    if not is_transformers or forward.__qualname__.removesuffix(".forward") not in KNOWN_MODELS:
+    owner = next(x for x in classes.original_class(model).__mro__ if "forward" in vars(x))
+    family = families.family_of(owner)
+    if not (family and family.fuses_loss and families.is_language_model(owner)):
         return "torchfp8 does not know how its forward computes the loss"
     return "its forward is replaced on the instance" if classes.has_foreign_forward(model) else None
 
@@ -149,8 +133,6 @@ def _fused_class(cls: type[nn.Module]) -> type:
     for function in (_warn_unfused, _is_defined_as):  # So that they break no graph.
         torch.compiler.assume_constant_result(function)
 
-    # The Trainer reads the signature, and `save_pretrained` the name.
-    @functools.wraps(cls.forward)
     def forward(self: FusedLoss, *args: object, **kwargs: object) -> object:
         labels = args[position] if len(args) > position else kwargs.get("labels")
         # A wrapper on the instance, such as Accelerate's, still calls this once fusion is off.
@@ -167,11 +149,7 @@ def _fused_class(cls: type[nn.Module]) -> type:
             _warn_unfused(cls.__name__, reason)
         return cls.forward(self, *args, **kwargs)
 
-    # Dynamo limits the compilations of each code object, so each class gets its own.
-    forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
-    made = classes.subclass(cls, cls.__name__, (FusedLoss, cls), blank_fused_loss)
-    made.__module__, made.forward = cls.__module__, forward
-    return made
+    return classes.with_forward(cls, FusedLoss, forward, blank_fused_loss)
 
 
 def blank_fused_loss(original: type) -> object:

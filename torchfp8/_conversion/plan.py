@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from torch import nn
 
 from torchfp8._conversion import adapters, classes, coverage, fused_loss, sharing, storing
-from torchfp8._conversion.fusion import forwards as fusion
+from torchfp8._conversion.fusion import swap as fusion
 from torchfp8._conversion.roles import Role
 from torchfp8._conversion.selection import (
     BY_FILTER,
@@ -56,7 +56,9 @@ class Plan:
     gathers: dict[Site, bool] = field(default_factory=dict)
     #: The language models whose loss is fused afterwards.
     fused_losses: list[nn.Module] = field(default_factory=list)
-    #: None leaves the modules as they are.
+    #: The classes whose layers share casts, where they are not fused.
+    sharing: set[type] = field(default_factory=set)
+    #: None fuses the family table's classes, and True also what a trace recognises.
     fuse: bool | None = None
     fusions: fusion.Fusions = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -100,7 +102,7 @@ def make_plan(
     for site in plan.recipes:
         for module in (site.module, *site.owners()):
             classes.rebased(type(module), adapters.converted_class)  # It may refuse a subclass.
-    sharing.check(model)
+    plan.sharing = sharing.plan(model) if in_fp8 else set()
 
     if not plan.recipes:
         plan.warnings.append(
@@ -149,14 +151,12 @@ def _plan_features(plan: Plan, model: nn.Module, in_fp8: set[Site], features: Fe
     elif features.fuse_loss is None:
         plan.fused_losses = fused_loss.fused_in(model)
     heads = {each.lm_head for each in plan.fused_losses}
-    fusing = [site.state.asked_to_fuse for site in in_fp8 if site.state]
-    has_new_sites = len(fusing) < len(in_fp8)
-    plan.fuse = features.fuse
-    if plan.fuse is None and has_new_sites and fusing and all(fusing):
-        plan.fuse = True
-    if plan.fuse:
+    earlier = {site.state.fuse for site in in_fp8 if site.state}
+    plan.fuse = earlier.pop() if features.fuse is None and len(earlier) == 1 else features.fuse
+    if plan.fuse is not False:
         modules = {module for site in in_fp8 for module in (site.module, *site.owners())}
-        plan.fusions = fusion.plan(model, modules, plan.warnings if features.fuse else [])
+        said = plan.warnings if features.fuse else []
+        plan.fusions = fusion.plan(model, modules, bool(plan.fuse), said)
     if features.store_frozen:
         recipes = {site: site.state.recipe for site in plan.recipes if site.state}
         recipes |= {site: recipe_taken(site, new) for site, new in plan.recipes.items() if new}

@@ -43,15 +43,19 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
         storages = {x.untyped_storage() for x in stepped if x.layout == torch.strided}
         # Tensors that are no parameters are master copies, and nothing says of which weights.
         has_copies = not all(isinstance(x, nn.Parameter) for x in stepped)
-        for site, _state, reused in kept:
+        for site, state, _reused in kept:
             weight: Tensor = getattr(site.module, site.parameter)
             trains = weight.requires_grad or weight.grad is not None
             if trains and (has_copies or weight.untyped_storage() in storages):
-                reused.pause_for(optimizer)
+                for member in state.stack or (state,):  # The first keeps the casts of them all.
+                    if member.reuse is not None:
+                        member.reuse.pause_for(optimizer)
 
     def after_step(optimizer: Optimizer, *_: object) -> None:
-        for _site, _state, reused in kept:
-            reused.resume_after(optimizer)
+        for _, state, _reused in kept:
+            for member in state.stack or (state,):
+                if member.reuse is not None:
+                    member.reuse.resume_after(optimizer)
 
     try:
         for _, state, reused in kept:

@@ -7,11 +7,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from torchfp8._conversion import classes
+from torchfp8._conversion import adapters, classes
 from torchfp8._conversion.names import without_torch_wrappers
 from torchfp8._conversion.selection import default_exclusion
 from torchfp8._conversion.sites import Site, sites
-from torchfp8._conversion.source import reached_from_forward
 from torchfp8._recipe import LONGEST_HISTORY
 from torchfp8._state.history import OPERANDS, AmaxState
 from torchfp8._state.site_state import SiteState, attribute_for
@@ -123,11 +122,10 @@ def _restore(layer: SiteState, histories: Mapping[str, Tensor]) -> None:
 
 
 def _is_recent(site: Site) -> bool:
-    """Whether the default converts it, and that of the first release, with this format, did not."""
+    """Whether the default converts it, and an earlier release, with this format, may not have."""
     owners = (site.module, *(parent for parent, _ in site.parents))
-    usages = reached_from_forward(classes.original_class(site.module)).values()
-    casts_its_weight = any(usage and usage.passes_weight_indirectly for usage in usages)
-    return casts_its_weight or any(isinstance(owner, nn.MultiheadAttention) for owner in owners)
+    is_redirected = adapters.has_own_forward(classes.original_class(site.module))
+    return is_redirected or any(isinstance(owner, nn.MultiheadAttention) for owner in owners)
 
 
 def _warn(unconverted: list[str], unsaved: set[str]) -> None:

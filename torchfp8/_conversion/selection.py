@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from torchfp8._conversion import adapters, classes, experts, names
 from torchfp8._conversion.roles import Role, Roles
 from torchfp8._conversion.sites import Site, sites_of
-from torchfp8._conversion.source import bypasses_child
 from torchfp8._nn.linear import Converted
 from torchfp8._tensor.float8_tensor import DTYPES
 from torchfp8._tensor.form import ceil_div
@@ -30,6 +28,17 @@ LEFT_BY_DEFAULT = {
     Role.ROUTER: "it is a router, where FP8 would change the choice of experts",
     Role.ADAPTER: "it is a PEFT adapter matrix",
     Role.EXPERT: "experts convert only with experts=True",
+}
+
+# By the ends of their classes' names, parents that use a layer's weight and never call the layer.
+# `summary` shows any other as never having run.
+_BYPASSED = {
+    ("MultiheadAttention", "WavLMAttention"): ("q_proj", "k_proj", "v_proj", "out_proj"),
+    ("MambaMixer",): ("dt_proj",),
+    ("TDNNLayer",): ("kernel",),
+    ("MHAttentionMap",): ("k_proj", "k_linear"),
+    ("Encoder",): ("rel_pos_bias", "rel_pos_x_bias", "rel_pos_y_bias"),
+    ("MobileBertLMPredictionHead",): ("dense", "decoder"),
 }
 
 # Why a caller's choice left a site out. Pickled models hold these texts.
@@ -101,9 +110,15 @@ def obstacle(site: Site) -> str | None:
     """Why the site cannot run in FP8, whatever the filter says."""
     parents = [(classes.original_class(parent), child) for parent, child in site.parents]
     has_fp8_owner = any(not _forward_obstacle(owner) for owner in site.owners())
-    if parents and not has_fp8_owner and all(bypasses_child(*each) for each in parents):
+    if parents and not has_fp8_owner and all(_bypasses(*each) for each in parents):
         return f"{parents[0][0].__name__} reads its weight without calling it"
     return _weight_obstacle(site) or _forward_obstacle(site.module, site.parameter)
+
+
+def _bypasses(parent: type, child: str) -> bool:
+    is_theirs = parent.__module__.startswith(("torch.nn.", "transformers.models."))
+    rows = (children for ends, children in _BYPASSED.items() if parent.__name__.endswith(ends))
+    return is_theirs and child in next(rows, ())
 
 
 def default_exclusion(site: Site, takes_experts: bool = False) -> str | None:
@@ -176,10 +191,4 @@ def _forward_obstacle(module: nn.Module, parameter: str = "weight") -> str | Non
     cls = classes.original_class(module)
     if adapters.adapter_for(cls) is None:
         return experts.obstacle(module, cls, parameter)
-    if issubclass(cls, Converted) or adapters.inherits_gemm(cls):
-        return None
-    if not adapters.calls_functional_linear(cls):
-        return "its own forward is not known to call super().forward or F.linear on its weight"
-    if parametrize.is_parametrized(module, "weight"):
-        return "its own forward calls F.linear on a parametrized weight"
     return None

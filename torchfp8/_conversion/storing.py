@@ -3,14 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
-from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from torchfp8._conversion import classes
 from torchfp8._conversion.sites import Site
-from torchfp8._conversion.source import METADATA, Path, reached_from_forward
 from torchfp8._nn.projection import is_dtensor
 from torchfp8._nn.stored import replace_frozen
 from torchfp8._recipe import Gemm, Recipe
@@ -109,7 +106,6 @@ class _OtherUses:
     def __init__(self, model: nn.Module, fused_heads: Container[object]) -> None:
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._fused_heads = fused_heads
-        self._paths_of = cache(_paths_in_forward)
         # By names alone, so that this keeps no weight alive.
         self._holders: dict[int, list[tuple[str, str]]] = defaultdict(list)
         for prefix, module in model.named_modules():
@@ -126,14 +122,6 @@ class _OtherUses:
             return "the fused loss centres it in high precision"
         if site.parameter == "in_proj_weight":
             return "attention multiplies by slices of it"
-        for name in filter(None, site.module_names):
-            parts = (*name.split("."), site.parameter)
-            for depth in range(len(parts) - 1):
-                cls = classes.original_class(self._modules[".".join(parts[:depth])])
-                wanted = parts[depth:]
-                for path in self._paths_of(cls):
-                    if path[: len(wanted)] == wanted and METADATA.isdisjoint(path[len(wanted) :]):
-                        return f"{cls.__name__} also reads it"
         return None
 
 
@@ -141,10 +129,6 @@ def _memory_of(tensor: Tensor) -> int:
     """Equal for tensors that start at one address, as a parameter and its transpose do."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return (is_plain and tensor.data_ptr()) or id(tensor)
-
-
-def _paths_in_forward(cls: type) -> set[Path]:
-    return {path for usage in reached_from_forward(cls).values() if usage for path in usage.paths}
 
 
 def _obstacle(site: Site, gemm: Gemm | None, others: _OtherUses) -> str | None:

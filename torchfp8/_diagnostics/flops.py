@@ -22,6 +22,6 @@ def _scaled_mm(a: Sequence[int], *args: object, out_shape: Sequence[int], **kwar
     return 2 * math.prod(out_shape) * a[-1]
 
 
-@register_flop_formula(ops._add_scaled_mm)
+@register_flop_formula([ops._add_scaled_mm, ops._scaled_addmm])
 def _add_scaled_mm(total: Sequence[int], a: Sequence[int], *args: object, **kwargs: object) -> int:
     return 2 * math.prod(total) * a[-1]

@@ -78,8 +78,8 @@ class _Watcher:
 def monitor(model: nn.Module) -> Iterator[Report]:
     """Measures every FP8 cast of the passes that `model` runs inside the block.
 
-    Results and delayed scaling's state are unaffected, except that a fused MLP runs its layers one
-    by one, which rounds its gradients differently. Compiled code runs eagerly meanwhile.
+    Results and delayed scaling's state are unaffected, except that fused modules run their layers
+    one by one, which rounds differently. Compiled code runs eagerly meanwhile.
 
     Example:
         with torchfp8.monitor(model) as report:

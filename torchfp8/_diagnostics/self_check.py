@@ -5,14 +5,15 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchfp8._native import _C, ops
+from torchfp8._nn.block import Norm, block
 from torchfp8._nn.grouped import grouped_linear
 from torchfp8._nn.linear import Float8Linear
-from torchfp8._nn.mlp import Formula, mlp
 from torchfp8._recipe import PRESETS, Recipe, fp8_gemms
 from torchfp8._scaling import Scaling, transposed
 from torchfp8._state.history import OPERANDS, AmaxState
@@ -79,6 +80,7 @@ def against_cpu(device: torch.device) -> Iterator[Check]:
     yield check("dequantize", _dequantize)
     yield check("history", _history)
     yield check("norm", _norm, PRODUCER_TOLERANCE)
+    yield check("rope", _rope, PRODUCER_TOLERANCE)
     yield check("activation", _activation, PRODUCER_TOLERANCE)
     yield check("norm, autograd", _norm_with_autograd, PRODUCER_TOLERANCE)
     yield check("activation, autograd", _activation_with_autograd, PRODUCER_TOLERANCE)
@@ -143,7 +145,10 @@ def _amax(device: torch.device) -> Results:
     for x, scaling in _operands(device):
         yield ops.amax(x, scaling.tile)
         yield ops.amax(x.t(), scaling.tile)
-    yield from map(ops._line_amax, _inputs(device))
+    for x in _inputs(device):
+        stack = [x[:128], x[-128:]]
+        yield from (ops._line_amax(x), ops._stack_line_amax(stack))
+        yield ops._stack_amax_candidates(stack).max()
 
 
 def _scale(device: torch.device) -> Results:
@@ -161,6 +166,7 @@ def _quantize(device: torch.device) -> Results:
     for x, scaling in _operands(device):
         rows, _, columns, *_ = ops.quantize(x, scaling.text, scaling.text)
         yield from (rows, columns)
+        yield from ops._stack_quantize([x[:128], x[-128:] * 2], scaling.text, scaling.text)[:3:2]
         yield from (quantize(x, either).scale for either in (scaling, transposed(scaling)))
 
 
@@ -173,7 +179,7 @@ def _quantize_by_products(device: torch.device) -> Results:
 def _cast_ahead(device: torch.device) -> Results:
     for x, recipe in itertools.product(_inputs(device), PRESETS.values()):
         texts = casts_for(recipe.text).input.texts
-        rows, _, columns, *_ = ops._cast_ahead(x, *texts, INPUT, None, None)
+        rows, _, columns, *_ = ops._cast_ahead([x], *texts, INPUT, None, None)
         yield from (cast for cast in (rows, columns) if cast is not None)
 
 
@@ -209,7 +215,19 @@ def _norm(device: torch.device) -> Results:
         weight, bias = _sample(x, 2, x.shape[1])
         y, statistics, amaxes = ops._norm_forward(x, weight, bias, 1e-5, centered, x.dtype, report)
         yield from (y, _reported(amaxes, report))
-        yield from ops._norm_backward(x.flip(0), x, weight, statistics, centered, True, True)
+        yield from ops._norm_backward(x.flip(0), x, weight, statistics, centered, True, True, x)
+        text = f"e4m3/{'0x0' if report == 'tensor' else '1x128'}/pow2"
+        amax = amaxes if report == "tensor" else None
+        cast = ops._norm_quantize(x, statistics, weight, bias, x.dtype, text, centered, amax)
+        yield ops._dequantize(*cast, text, torch.float32)
+
+
+def _rope(device: torch.device) -> Results:
+    for x, norms in itertools.product(_inputs(device), (0, 2)):
+        packed, (cos, sin) = _sample(x, 2, 37, 9 * 48), _sample(x, 2, 1, 37, 32)
+        leaves = [each.requires_grad_() for each in (packed, *_sample(x, norms, 48))]
+        heads = ops._rope([packed], 48, 5, 2, cos, sin, leaves[1:], 1e-5)
+        yield from _with_gradients(torch.cat(heads, 2), *leaves)
 
 
 def _activation(device: torch.device) -> Results:
@@ -231,7 +249,7 @@ def _norm_with_autograd(device: torch.device) -> Results:
     for x in _inputs(device):
         x = x[:, : SHAPES[0][1]].requires_grad_()
         weight = _sample(x, x.shape[1]).requires_grad_()
-        y, _ = ops._norm(x, weight, None, 1e-5, False, x.dtype, "none")
+        [y] = block(x, Norm(weight, None, 1e-5, False, x.dtype), residual=x)
         yield from _with_gradients(y, x, weight)
 
 
@@ -261,7 +279,7 @@ def _scaled_mm(recipe: Recipe, device: torch.device) -> Results:
         yield scaled_mm(a, b, bias=_sample(x, OUT_FEATURES), fast_accum=gemm.fast_accum)
         total = _sample(x, len(x), OUT_FEATURES)
         ops._add_scaled_mm(total, *a.packed(), *b.packed(), gemm.fast_accum)
-        yield total
+        yield from (total, ops._scaled_addmm(total, *a.packed(), *b.packed(), gemm.fast_accum))
 
 
 def _layer(recipe: Recipe | None, like: Tensor, inputs: int, outputs: int) -> nn.Linear:
@@ -293,13 +311,13 @@ def _mlp(recipe: Recipe | None, device: torch.device) -> Results:
         x = (x.float() if recipe is None else x).requires_grad_()
         gate_up = _layer(recipe, x, x.shape[1], 2 * OUT_FEATURES)
         down = _layer(recipe, x, OUT_FEATURES, CLASSES)
-        formula = Formula([gate_up], down, "silu", packed=True, up_runs_first=False, saves_fp8=True)
+        layers: list[Any] = [gate_up, down]
         for _ in range(2):
             if recipe is None:
                 gate, up = gate_up(x).chunk(2, dim=1)
                 output = down(nn.functional.silu(gate) * up)
             else:
-                output = mlp(nn.Module(), x, formula, None)
+                [output] = block(x, None, layers, recipe, activation="silu", packed=True)
             yield from _with_gradients(output, x, gate_up.weight, down.weight)
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchfp8._conversion import classes, sharing, storing
+from torchfp8._conversion import classes, storing
 from torchfp8._conversion.coverage import bare_matrices, bare_matrix_reason
 from torchfp8._conversion.roles import Role
 from torchfp8._conversion.selection import default_exclusion, obstacle
 from torchfp8._conversion.sites import Site, sites
-from torchfp8._diagnostics.fused import FusionRecord, fusion_lines, fusion_records
+from torchfp8._diagnostics.fused import FusionRecord, fusion_lines, fusion_records, sharing_parents
 from torchfp8._diagnostics.notes import notes_by_site
 from torchfp8._diagnostics.runs import have_run
 from torchfp8._diagnostics.table import display_name, format_table, some_names
@@ -67,7 +67,7 @@ class Summary(Sequence[LayerRecord]):
     records: tuple[LayerRecord, ...]
     fp8_weights: int
     matrix_weights: int
-    #: Under `fuse=True`, each norm and MLP.
+    #: The family table's modules, and under `fuse=True` each norm and MLP.
     fusions: tuple[FusionRecord, ...] = ()
 
     @property
@@ -106,7 +106,7 @@ def summary(model: nn.Module) -> Summary:
     """
     found = sites(model)
     entries = _entries(model, found)
-    asked_to_fuse = any(site.state and site.state.asked_to_fuse for site in found)
+    fuse = {site.state.fuse for site in found if site.state} - {False}
     # A shared weight counts once, and as FP8 only if all of its layers are.
     sizes = {id(weight): math.prod(record.shape) for record, weight in entries}
     uncovered = {
@@ -116,7 +116,7 @@ def summary(model: nn.Module) -> Summary:
         tuple(record for record, _ in entries),
         fp8_weights=sum(size for key, size in sizes.items() if key not in uncovered),
         matrix_weights=sum(sizes.values()),
-        fusions=tuple(fusion_records(model)) if asked_to_fuse else (),
+        fusions=tuple(fusion_records(model, True in fuse)) if fuse else (),
     )
 
 
@@ -124,9 +124,9 @@ def _entries(model: nn.Module, found: list[Site]) -> list[tuple[LayerRecord, obj
     """Each record in the model's order, with the object that identifies its weight."""
     by_module: dict[nn.Module, list[tuple[LayerRecord, object]]] = {x: [] for x in model.modules()}
     notes, ran = notes_by_site(model, found), have_run(model, found)
-    sharing_parents = sharing.sharing_parents(model)
+    parents = sharing_parents(model)
     for site in found:
-        record = _site_record(site, sharing_parents.get(id(site.module)))
+        record = _site_record(site, parents.get(site.module))
         record = replace(record, notes=tuple(notes[site]), ran=ran.get(site))
         by_module[site.module].append((record, next(iter(site.stored_weights()), site.module)))
     for module, name, parameter in bare_matrices(model, found):

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchfp8._native import ops
+from torchfp8._nn.block import are_plain
 from torchfp8._nn.grouped import project_groups, runs_in_fp8
 from torchfp8._nn.linear import Converted
-from torchfp8._nn.norm import are_plain
 from torchfp8._nn.projection import is_dtensor
 from torchfp8._state.site_state import attribute_for
 from torchfp8._torch_compat import (
@@ -22,7 +22,7 @@ from torchfp8._torch_compat import (
     show_grouped_mm_to_modes,
 )
 
-#: Under `fuse=True`, the activation that was found to be SiLU.
+#: Unless `fuse=False`, the activation that was found to be SiLU.
 FUSED_ACTIVATION = "_float8_silu"
 
 

@@ -83,8 +83,8 @@ class Converted(StoresWeights):
                 "first and convert the traced module, or use torch.export, which keeps FP8."
             )
         if input.is_nested:
-            return project_nested(lambda tokens: project(self, state, tokens, weight, bias), input)
-        return project(self, state, input, weight, bias)
+            return project_nested(lambda tokens: project(state, tokens, weight, bias), input)
+        return project(state, input, weight, bias)
 
 
 class ConvertedLinear(Converted):

@@ -2,11 +2,10 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchfp8._native import ops
 from torchfp8._recipe import Recipe
-from torchfp8._state.shared_casts import SharedInput, scope_of
 from torchfp8._state.site_state import Call, SiteState
 from torchfp8._tensor.float8_tensor import Float8Tensor, is_written
 from torchfp8._tensor.operand import CastSpec, Operand, casts_for, casts_of_call
@@ -16,31 +15,28 @@ HIGH_PRECISION = Recipe(None, None, None)
 
 
 def project(
-    module: nn.Module,
     state: SiteState,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    of_input: Operand | None = None,
 ) -> Tensor:
-    """[..., K] @ [N, K].mT + bias, for the site of `module` that has `state`."""
+    """[..., K] @ [N, K].mT + bias, for the site that has `state`. `of_input` is a cast at hand."""
     recipe = None if is_written(weight) else state.recipe_in_effect()
     if recipe is None:
         if not state.parallel.gathers_fp8():
             return F.linear(input, weight, bias)
         recipe = HIGH_PRECISION  # F.linear would keep a gathered weight's values until backward.
-    else:
-        state.mark_run()
-    call, shared = begin_call(module, state, recipe, input)
-    history, amaxes = recipe.history, call.delayed_amaxes
+    call = begin_call(state, recipe, input)
 
     if is_dtensor(input) or is_dtensor(weight):
-        output = state.parallel.linear(input, weight, bias, history, call, shared)
+        output = state.parallel.linear(input, weight, bias, recipe.history, call)
     else:
-        of_input = None
-        if shared is not None:
-            of_input = shared.operand(input, casts_of_call(call.recipe, input, weight), amaxes)
-        grad_input = torch.is_grad_enabled() and input.requires_grad
-        of_weight = reused_weight(state, recipe, call, weight, grad_input)
+        of_weight = None
+        if not call.compiling and state.reuse is not None:
+            amaxes = [] if call.delayed_amaxes is None else [call.delayed_amaxes]
+            grad_input = torch.is_grad_enabled() and input.requires_grad
+            of_weight = reused_weight([state], [weight], recipe, amaxes, grad_input)
         if isinstance(input, Float8Tensor) or isinstance(weight, Float8Tensor):
             if torch.compiler.is_dynamo_compiling():
                 register_opaque()
@@ -48,36 +44,35 @@ def project(
         else:
             output = linear(input, weight, bias, call, of_input, of_weight)
 
-    if shared is not None:
-        shared.follow_backward(output)
     if state.observer is not None and recipe is not HIGH_PRECISION:
-        state.observer(recipe, amaxes, input, weight, output)
+        state.observer(recipe, call.delayed_amaxes, input, weight, output)
     return output
 
 
-def begin_call(
-    module: nn.Module, state: SiteState, recipe: Recipe, input: Tensor
-) -> tuple[Call, SharedInput | None]:
+def begin_call(state: SiteState, recipe: Recipe, input: Tensor) -> Call:
     """Moves the site's history on, if `recipe` has one. Only the device of `input` is read."""
-    history, compiling = recipe.history, torch.compiler.is_compiling()
-    amax_state = amaxes = pending = None
+    if recipe is not HIGH_PRECISION:
+        state.mark_run()
+    history, amaxes, pending = recipe.history, None, None
     if history is not None and not input.is_meta:
         amax_state = state.state_for(history, input.device)
         amaxes, pending = amax_state.begin_step(history), amax_state.pending
     own_history = recipe is state.recipe or history == state.recipe.history
-    call = Call(recipe.text, amaxes, pending, compiling, own_history)
-    scope = None if compiling else scope_of(module)
-    return call, None if scope is None else SharedInput(scope, amax_state, history)
+    return Call(recipe.text, amaxes, pending, torch.compiler.is_compiling(), own_history)
 
 
 def reused_weight(
-    state: SiteState, recipe: Recipe, call: Call, weight: Tensor, grad_input: bool
+    states: list[SiteState],
+    weights: list[Tensor],
+    recipe: Recipe,
+    delayed_amaxes: list[Tensor],
+    grad_input: bool,
 ) -> Operand | None:
-    """The weight's casts inside `reuse_weights`. `grad_input` is whether that will be needed."""
-    if call.compiling or state.reuse is None:
+    """The casts of a weight or a stack, inside `reuse_weights`."""
+    if (reuse := states[0].reuse) is None or any(state.reuse is None for state in states):
         return None
-    spec = casts_for(call.recipe, grad_input).weight
-    return state.reuse.operand(weight, spec, recipe.history, call.delayed_amaxes)
+    spec = casts_for(recipe.text, grad_input).weight
+    return reuse.operand(weights, spec, recipe.history, delayed_amaxes)
 
 
 def is_dtensor(x: object) -> bool:
@@ -92,10 +87,6 @@ def held_operands(input: Tensor, weight: Tensor, call: Call) -> list[Operand | N
     """What the input and the weight hold for this call. None for one that is not quantized."""
     casts = casts_of_call(call.recipe, input, weight)
     return [operand_of(input, casts.input), operand_of(weight, casts.weight)]
-
-
-def held_weight(weight: Tensor, call: Call, grad_input: bool) -> Operand | None:
-    return operand_of(weight, casts_for(call.recipe, grad_input).weight)
 
 
 @opaque_to_dynamo

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from torchfp8._native import ops
 from torchfp8._recipe import History
-from torchfp8._torch_compat import backward_pass_id
 
 OPERANDS = ("input", "weight", "grad_output")
 # `seen` from the load of a history until the next forward, which takes it for a record of nothing.
@@ -21,7 +20,6 @@ class AmaxState:
     them with garbage, and DDP would overwrite them with rank 0's.
     """
 
-    lineage: "InputLineage | None" = None
     #: Amaxes that wait for the backward pass in which ranks share them.
     withheld: Tensor | None = None
 
@@ -33,9 +31,6 @@ class AmaxState:
             self.seen = self.history.new_zeros(1)
             self.pending = self.history.new_zeros(len(OPERANDS) + 1)
         self._place(device)
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "lineage"}
 
     def move_to(self, device: torch.device) -> None:
         if device != self.history.device and device.type != "meta":
@@ -94,35 +89,6 @@ class AmaxState:
         # A zero has the operand measured instead.
         usable = (self.history[0] > 0) & chosen.isfinite()
         return torch.cat([torch.where(usable, chosen, 0.0), step[len(OPERANDS) :]])
-
-
-class InputLineage:
-    """Tells, without waiting for the device, whether two layers' inputs have the same history.
-
-    Only then may one take the other's cast. The history is read once, and from then on followed:
-    two equal ones stay equal while they record the same tensors. The state's versions show a change
-    that was not followed, and it is then read again.
-    """
-
-    def __init__(self) -> None:
-        self._versions: tuple[int, int] | None = None
-        self._latest = self._at_forward = id(self)
-
-    def fingerprint(self, state: AmaxState) -> int:
-        """Call it after `begin_step`. A recomputation gets its forward's."""
-        if backward_pass_id() is None:
-            versions = state.history._version, state.pending._version
-            if versions != self._versions:
-                if state.history.is_cuda and torch.cuda.is_current_stream_capturing():
-                    return id(self)
-                self._versions, self._latest = versions, hash((*state.history[:, 0].tolist(),))
-            self._at_forward = self._latest
-        return self._at_forward
-
-    def follow_record(self, input_id: int) -> None:
-        if self._versions is not None:
-            self._versions = self._versions[0], self._versions[1] + 1
-            self._latest = hash((self._latest, input_id))
 
 
 class _AllowChanges(torch.autograd.Function):

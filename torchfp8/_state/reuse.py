@@ -1,5 +1,6 @@
 """A weight's casts, kept from one microbatch to the next."""
 
+import functools
 import warnings
 import weakref
 from collections.abc import Callable
@@ -35,7 +36,7 @@ class ReusedWeight:
 
     def __init__(self) -> None:
         self._stepping: list[object] = []
-        self._kept: tuple[Snapshot, CastSpec, object, Operand] | None = None
+        self._kept: tuple[list[Snapshot], CastSpec, object, Operand] | None = None
 
     def pause_for(self, optimizer: object) -> None:
         """While its optimizer steps, a weight may change unseen before a closure runs the model."""
@@ -47,16 +48,21 @@ class ReusedWeight:
             self._stepping.remove(optimizer)
 
     def operand(
-        self, weight: Tensor, spec: CastSpec, history: History | None, amaxes: Tensor | None
+        self, weights: list[Tensor], spec: CastSpec, history: History | None, amaxes: list[Tensor]
     ) -> Operand | None:
-        """`history` and `amaxes` are delayed scaling's. With None, the layer casts as usual."""
+        """For one weight, or a stack. `history` and `amaxes` are delayed scaling's.
+
+        With None, the layer casts as usual.
+        """
 
         def cast() -> Operand:
-            # The history may lag this weight, and a clipped cast would serve every microbatch.
-            known = None if amaxes is None else amaxes.maximum(ops.amax(weight))
-            return Operand(*ops._cast_ahead.default(weight, *spec.texts, WEIGHT, known, None))
+            known = None
+            if amaxes:
+                # The history may lag a weight, and a clipped cast would serve every microbatch.
+                known = functools.reduce(torch.maximum, [*amaxes, *map(ops.amax, weights)])
+            return Operand(*ops._cast_ahead.default(weights, *spec.texts, WEIGHT, known, None))
 
-        return self._kept_or(cast, weight, spec, history)
+        return self._kept_or(cast, weights, spec, history)
 
     def stack_operand(self, stack: Tensor, source: Tensor, spec: CastSpec) -> Operand | None:
         """For experts. `stack` is a view of `source`, or of a copy of it that this call made."""
@@ -69,19 +75,20 @@ class ReusedWeight:
             return Operand(*ops._grouped_quantize.default(stack, None, len(stack), *spec.texts))
 
         form = stack.storage_offset(), stack.shape, stack.stride(), stack.dtype
-        return self._kept_or(cast, source, spec, form)
+        return self._kept_or(cast, [source], spec, form)
 
     def _kept_or(
-        self, cast: Callable[[], Operand], weight: Tensor, spec: CastSpec, made_by: object
+        self, cast: Callable[[], Operand], weights: list[Tensor], spec: CastSpec, made_by: object
     ) -> Operand | None:
         """`made_by` is whatever else the casts depend on."""
-        if self._stepping or not (any(spec) and has_version(weight)) or in_selective_checkpoint():
+        are_real = all(has_version(x) and not x.is_meta for x in weights)
+        if self._stepping or not (any(spec) and are_real) or in_selective_checkpoint():
             return None
-        if weight.is_cuda and torch.cuda.is_current_stream_capturing():
+        if weights[0].is_cuda and torch.cuda.is_current_stream_capturing():
             return None  # A replay must cast the weight of its own day.
         if is_tracing_operators():
             return None  # Its casts are not real, and a graph must not hold ours as constants.
-        if (contents := _contents_of(weight)) is None:
+        if None in (contents := list(map(_contents_of, weights))):
             warnings.warn(
                 "torchfp8: reuse_weights casts a weight as usual, since it lies in a mapped file "
                 "or in shared memory, where writes cannot be seen. Clone it, or move it to a GPU.",
@@ -90,11 +97,15 @@ class ReusedWeight:
             return None
         made_by = made_by, contents
         if self._kept is not None:
-            snapshot, held, held_by, operand = self._kept
-            if held_by == made_by and spec.is_within(held) and snapshot.shows(weight):
+            snapshots, held, held_by, operand = self._kept
+            if (
+                held_by == made_by
+                and spec.is_within(held)
+                and all(map(Snapshot.shows, snapshots, weights))
+            ):
                 return operand
             del operand
             self._kept = None  # Its memory serves the casts that replace it.
         operand = cast()
-        self._kept = Snapshot(weight), spec, made_by, operand
+        self._kept = list(map(Snapshot, weights)), spec, made_by, operand
         return operand

@@ -13,11 +13,10 @@ from torchfp8._recipe import History, Recipe
 from torchfp8._state.autocast import current_setting
 from torchfp8._state.history import AmaxState
 from torchfp8._state.reuse import ReusedWeight
-from torchfp8._state.shared_casts import SharedInput
 from torchfp8._torch_compat import set_while_tracing, untraced
 
 _ATTRIBUTE = "_float8"
-_TRANSIENT = ("observer", "reuse", "ran", "traced", "_for_autocast_untraced")
+_TRANSIENT = ("observer", "reuse", "stack", "ran", "traced", "_for_autocast_untraced")
 
 # Called with the recipe, delayed scaling's amaxes if any, the input, the weight and the output.
 Observer = Callable[[Recipe, Tensor | None, Tensor, Tensor, Tensor], None]
@@ -41,6 +40,8 @@ class Parallel(Protocol):
     fp8_gather: bool
     #: Whether the ranks' histories are known to be equal, and not empty.
     has_shared_history: bool
+    #: Whether it was gathered with the one scale of its stack.
+    shares_stack_scale: bool
 
     def gathers_fp8(self) -> bool: ...
 
@@ -63,7 +64,6 @@ class Parallel(Protocol):
         bias: Tensor | None,
         history: History | None,
         call: Call,
-        shared: SharedInput | None,
     ) -> Tensor:
         """The layer, where the input or the weight is a DTensor."""
 
@@ -99,8 +99,8 @@ class SiteState:
 
     #: torchfp8.distributed sets this, so that the layers below it need not import it.
     make_parallel: ClassVar[Callable[[SiteState], Parallel]]
-    #: Whether `summary` owes an account of what was fused.
-    asked_to_fuse = False
+    #: The `fuse` that its model was converted with.
+    fuse: bool | None = None
     #: The name of the recipe that was asked for, where experts take another.
     replaced_recipe: str | None = None
 
@@ -115,10 +115,15 @@ class SiteState:
 
     def __getstate__(self) -> dict[str, object]:
         """A copy is outside `monitor` and `reuse_weights`, since nothing would ever end those."""
-        return {name: x for name, x in vars(self).items() if name not in _TRANSIENT}
+        own = {name: x for name, x in vars(self).items() if name not in _TRANSIENT}
+        return own | {"fuse": self.fuse}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
+        if state and "fuse" not in state:  # In older pickles, fusion was off unless asked for.
+            self.fuse = bool(vars(self).pop("asked_to_fuse", False))
+        #: The sites that are one GEMM with it, itself included: Note [Stacks].
+        self.stack: tuple[SiteState, ...] = ()
         self.observer: Observer | None = None
         self.reuse: ReusedWeight | None = None
         #: Whether it has run in FP8 eagerly, and whether it has been compiled to.

@@ -3,9 +3,9 @@
 import weakref
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchfp8._torch_compat import in_func_transform
+from torchfp8._torch_compat import PLAIN_TENSORS, in_func_transform
 
 
 class Snapshot:
@@ -21,9 +21,9 @@ class Snapshot:
 def has_version(x: Tensor) -> bool:
     """Whether `x` is an ordinary tensor, which counts its in-place changes."""
     return (
-        type(x) in (Tensor, nn.Parameter)
+        type(x) in PLAIN_TENSORS
         and x.layout == torch.strided
-        and not (x.is_inference() or x.is_meta or in_func_transform())
+        and not (x.is_inference() or in_func_transform())
     )
 
 

@@ -19,6 +19,11 @@ checkpoint_like(
     torch.ops.aten._scaled_mm.default,
     lambda a, a_scale, _, b, b_scale, *rest: (a, b.t(), a_scale, b_scale),
 )
+checkpoint_like(
+    ops._scaled_addmm.default,
+    torch.ops.aten._scaled_mm.default,
+    lambda addend, a, a_scale, _, b, b_scale, *rest: (a, b.t(), a_scale, b_scale),
+)
 
 
 def scaled_mm(

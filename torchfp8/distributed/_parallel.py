@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from torchfp8._conversion.sites import Site, converted_sites
 from torchfp8._recipe import History
-from torchfp8._state.shared_casts import SharedInput
 from torchfp8._state.site_state import Call, SiteState
 from torchfp8._torch_compat import is_fsdp_managed
 from torchfp8.distributed import _ddp
@@ -38,14 +37,13 @@ class ParallelSite(ParallelState):
         bias: Tensor | None,
         history: History | None,
         call: Call,
-        shared: SharedInput | None,
     ) -> Tensor:
         from torchfp8.distributed._tp.histories import share_in_backward
         from torchfp8.distributed._tp.linear import parallel_linear
 
         reduces = history is not None and history.reduce_amax and call.delayed_amaxes is not None
         ranks_agree = reduces and call.has_own_history and self.has_shared_history
-        output = parallel_linear(input, weight, bias, call, self.scatter_dim, ranks_agree, shared)
+        output = parallel_linear(input, weight, bias, call, self.scatter_dim, ranks_agree)
         if self.record is None:  # Otherwise FSDP2's module shares over its whole mesh.
             if not call.compiling:
                 self.warn_of_gather()

@@ -39,6 +39,7 @@ class ParallelState:
         self.shard: Any = None  # A WeightShard, while the weight is gathered as FP8.
         self.obstacle: str | None = None  # Why this weight is gathered in high precision, or None.
         self.warned_of: str | None = None
+        self.shares_stack_scale = False
 
         # For delayed scaling.
         self.mesh_groups: Groups = ()

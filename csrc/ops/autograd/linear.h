@@ -1,4 +1,4 @@
-// The linear layer with its autograd Function: torchfp8::_linear.
+// The linear layer, torchfp8::_linear, which is a block of one layer.
 #pragma once
 
 #include "ops/autograd/operand.h"

@@ -54,17 +54,47 @@ void supply(Operand& operand, const CastSpec& spec, Tile tile, const Tensor& row
 
 // `lines` holds the amax of each of x's rows, then of each column.
 void supply_lines(Operand& operand, const CastSpec& spec, const Tensor& x, const Tensor& lines) {
-  const SymInt rows = row_count(x.sym_sizes());
+  const SymInt columns = column_count(x.sym_sizes());
+  const SymInt rows = lines.sym_size(0) - columns;
   supply(operand, spec, kLine, lines.narrow_symint(0, 0, rows),
-         lines.narrow_symint(0, rows, column_count(x.sym_sizes())));
+         lines.narrow_symint(0, rows, columns));
+}
+
+Tensor candidates_of(at::TensorList x, const CastOptions& options) {
+  const OptionalTensor step = if_defined(options.delayed_amaxes);
+  const auto role = static_cast<int64_t>(options.role);
+  return x.size() == 1
+             ? dispatch<amax_candidates>("torchfp8::_amax_candidates", x[0], step, role)
+             : dispatch<stack_amax_candidates>("torchfp8::_stack_amax_candidates", x, step, role);
+}
+
+Tensor lines_of(at::TensorList x) {
+  return x.size() == 1 ? dispatch<line_amax>("torchfp8::_line_amax", x[0])
+                       : dispatch<stack_line_amax>("torchfp8::_stack_line_amax", x);
+}
+
+QuantizeResult casts_of(at::TensorList x, const Operand& known, const CastSpec& spec,
+                        const CastOptions& options) {
+  const OptionalTensor of_rows = spec.rowwise ? if_defined(known.rowwise_amax) : std::nullopt;
+  const OptionalTensor of_columns = spec.colwise ? if_defined(known.colwise_amax) : std::nullopt;
+  const bool records = options.delayed_amaxes.defined();
+  if (x.size() > 1) {
+    return dispatch<stack_quantize>("torchfp8::_stack_quantize", x, text_of(spec.rowwise),
+                                    text_of(spec.colwise), of_rows, of_columns, records);
+  }
+  return dispatch<quantize>("torchfp8::quantize", x[0], text_of(spec.rowwise),
+                            text_of(spec.colwise), of_rows, of_columns, records,
+                            options.column_sums);
 }
 
 // The cast stage alone, for a cast that several calls of layers will take.
-QuantizeResult cast_ahead(const Tensor& x, OptionalText rowwise, OptionalText colwise, int64_t role,
-                          const OptionalTensor& delayed_amaxes, const OptionalTensor& reported) {
+QuantizeResult cast_ahead(at::TensorList x, OptionalText rowwise, OptionalText colwise,
+                          int64_t role, const OptionalTensor& delayed_amaxes,
+                          const OptionalTensor& reported) {
   const CastSpec spec{.rowwise = parsed(rowwise), .colwise = parsed(colwise)};
+  StackView::checked_height(x);
   const Operand operand = cast_operand(
-      x, Operand::from_report(x, or_undefined(reported), spec), spec,
+      x, Operand::from_report(x[0], or_undefined(reported), spec), spec,
       {.role = static_cast<Role>(role), .delayed_amaxes = or_undefined(delayed_amaxes)});
   return {if_defined(operand.rowwise.data), if_defined(operand.rowwise.scale),
           if_defined(operand.colwise.data), if_defined(operand.colwise.scale),
@@ -96,13 +126,12 @@ Operand Operand::from_report(const Tensor& x, const Tensor& reported, const Cast
   Operand operand;
   if (reported.defined() && spec.has_tile(kLine)) {
     supply_lines(operand, spec, x, reported);
-  } else if (reported.defined()) {
-    supply(operand, spec, kWhole, reported, reported);
   }
+  supply(operand, spec, kWhole, reported, reported);  // Lines' amaxes are candidates too.
   return operand;
 }
 
-Operand with_amaxes(const Tensor& x, Operand known, const CastSpec& spec,
+Operand with_amaxes(at::TensorList x, Operand known, const CastSpec& spec,
                     const CastOptions& options) {
   const CastSpec missing = missing_from(known, spec);
   if (!missing.any() || known.rowwise_amax.defined() || known.colwise_amax.defined()) {
@@ -112,22 +141,21 @@ Operand with_amaxes(const Tensor& x, Operand known, const CastSpec& spec,
   const bool serves_backward = options.role == Role::kWeight && missing.rowwise &&
                                missing.colwise && missing.rowwise->tile == missing.colwise->tile;
   if (options.delayed_amaxes.defined() || (serves_backward && missing.has_tile(kWhole))) {
-    const Tensor amax = dispatch<amax_candidates>(
-        "torchfp8::_amax_candidates", x, if_defined(options.delayed_amaxes), int64_t(options.role));
+    const Tensor amax = candidates_of(x, options);
     supply(known, missing, kWhole, amax, amax);
   } else if (serves_backward && missing.has_tile(kLine)) {
-    supply_lines(known, missing, x, dispatch<line_amax>("torchfp8::_line_amax", x));
+    supply_lines(known, missing, x[0], lines_of(x));
   } else if (options.compiling && options.role != Role::kWeight && missing.has_tile(kWhole) &&
-             x.sym_size(-1).maybe_as_int() != 0) {
+             x[0].sym_size(-1).maybe_as_int() != 0) {
     // Inductor fuses these ATen operators into whatever produces x, which it cannot do with ours.
     // Kept in x's dtype, the maxima are rounded just as x is.
-    const Tensor amax = x.abs().amax(-1);
+    const Tensor amax = x[0].abs().amax(-1);
     supply(known, missing, kWhole, amax, amax);
   }
   return known;
 }
 
-Operand with_casts(const Tensor& x, Operand known, const CastSpec& spec,
+Operand with_casts(at::TensorList x, Operand known, const CastSpec& spec,
                    const CastOptions& options) {
   const CastSpec missing = missing_from(known, spec);
   if (spec.rowwise && !missing.rowwise && !known.rowwise.data.defined()) {
@@ -140,11 +168,7 @@ Operand with_casts(const Tensor& x, Operand known, const CastSpec& spec,
     return known;
   }
   const auto [rows, rows_scale, columns, columns_scale, block_amax, column_sums] =
-      dispatch<quantize>("torchfp8::quantize", x, text_of(missing.rowwise),
-                         text_of(missing.colwise),
-                         missing.rowwise ? if_defined(known.rowwise_amax) : std::nullopt,
-                         missing.colwise ? if_defined(known.colwise_amax) : std::nullopt,
-                         options.delayed_amaxes.defined(), options.column_sums);
+      casts_of(x, known, missing, options);
   if (missing.rowwise) {
     known.rowwise = {or_undefined(rows), or_undefined(rows_scale), *missing.rowwise};
   }
@@ -172,6 +196,12 @@ Tensor multiply(const Fp8& a, const Fp8& b, c10::SymIntArrayRef size, const Tens
                              fast_accum);
 }
 
+Tensor multiply_onto(const Tensor& addend, const Fp8& a, const Fp8& b, bool fast_accum) {
+  return dispatch<scaled_addmm>("torchfp8::_scaled_addmm", addend, a.data, a.scale,
+                                to_text(a.scaling), b.data, b.scale, to_text(b.scaling),
+                                fast_accum);
+}
+
 void add_product(const Tensor& sum, const Fp8& a, const Fp8& b, bool fast_accum) {
   Tensor target = sum;
   dispatch<add_scaled_mm>("torchfp8::_add_scaled_mm", target, a.data, a.scale, to_text(a.scaling),
@@ -180,7 +210,7 @@ void add_product(const Tensor& sum, const Fp8& a, const Fp8& b, bool fast_accum)
 
 TORCH_LIBRARY_FRAGMENT(torchfp8, library) {
   define_composite(library,
-                   "_cast_ahead(Tensor x, str? rowwise, str? colwise, int role, "
+                   "_cast_ahead(Tensor[] stack, str? rowwise, str? colwise, int role, "
                    "Tensor? delayed_amaxes, Tensor? reported) "
                    "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
                    TORCH_FN(cast_ahead));

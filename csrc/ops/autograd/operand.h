@@ -45,15 +45,16 @@ struct CastOptions {
   bool column_sums = false;
 };
 
+// In these three, `x` is one tensor, or several matrices of which each lies below the one before.
 // Adds the amaxes that are cheaper to get now than inside `quantize`.
-Operand with_amaxes(const Tensor& x, Operand known, const CastSpec& spec,
+Operand with_amaxes(at::TensorList x, Operand known, const CastSpec& spec,
                     const CastOptions& options);
 // Adds the orientations of `spec` that `known` lacks: by transposing its bytes where that is exact,
 // and otherwise from `x`.
-Operand with_casts(const Tensor& x, Operand known, const CastSpec& spec,
+Operand with_casts(at::TensorList x, Operand known, const CastSpec& spec,
                    const CastOptions& options);
 
-inline Operand cast_operand(const Tensor& x, const Operand& known, const CastSpec& spec,
+inline Operand cast_operand(at::TensorList x, const Operand& known, const CastSpec& spec,
                             const CastOptions& options) {
   return with_casts(x, with_amaxes(x, known, spec, options), spec, options);
 }
@@ -65,6 +66,8 @@ bool transposes_exactly(const Fp8& x);
 // [M, K] @ [N, K].mT + bias, in the shape `size`.
 Tensor multiply(const Fp8& a, const Fp8& b, c10::SymIntArrayRef size, const Tensor& bias,
                 at::ScalarType dtype, bool fast_accum);
+// addend + [M, K] @ [N, K].mT, in the GEMM. It has the addend's shape and dtype.
+Tensor multiply_onto(const Tensor& addend, const Fp8& a, const Fp8& b, bool fast_accum);
 // The same product, added to `sum` in place and in the GEMM.
 void add_product(const Tensor& sum, const Fp8& a, const Fp8& b, bool fast_accum);
 

@@ -38,8 +38,11 @@ Activation parse_activation(std::string_view name) {
   if (name == "silu") {
     return Activation::kSilu;
   }
+  if (name == "relu2") {
+    return Activation::kSquaredRelu;
+  }
   TORCH_CHECK_VALUE(name == "gelu" || name == "gelu_tanh", "activation is '", name,
-                    "'. Use 'silu', 'gelu' or 'gelu_tanh'.");
+                    "'. Use 'silu', 'gelu', 'gelu_tanh' or 'relu2'.");
   return name == "gelu" ? Activation::kGelu : Activation::kGeluTanh;
 }
 

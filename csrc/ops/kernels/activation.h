@@ -52,10 +52,10 @@ struct Produced {
   static Produced take(const Forms& forms, std::vector<Tensor>::iterator& next);
 };
 
-// hidden = activation(gate) * up, or without `up`, activation(gate). `activation` is "silu", "gelu"
-// or "gelu_tanh". The inputs may have any strides, and so be the halves of one tensor. Returns the
-// forms of `hidden`; then, with `saves`, data and scale of gate and of up, in kSavedScaling.
-// `step` is delayed scaling's, for the layer that takes the result.
+// hidden = activation(gate) * up, or without `up`, activation(gate). `activation` is "silu",
+// "gelu", "gelu_tanh" or "relu2". The inputs may have any strides, and so be the halves of one
+// tensor. Returns the forms of `hidden`; then, with `saves`, data and scale of gate and of up, in
+// kSavedScaling. `step` is delayed scaling's, for the layer that takes the result.
 std::vector<Tensor> activation_forward(const Tensor& gate, const OptionalTensor& up,
                                        std::string_view activation, std::string_view hidden,
                                        bool saves, const OptionalTensor& step);

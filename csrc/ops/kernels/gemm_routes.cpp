@@ -1,11 +1,13 @@
 #include "ops/kernels/gemm_routes.h"
 
+#include <ATen/ops/add.h>
 #include <ATen/ops/addcmul.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/mul.h>
+#include <ATen/ops/zeros_like.h>
 
 #include <mutex>
 #include <set>
@@ -73,14 +75,14 @@ OptionalTensor multiply_natively(GemmLibrary library, const Product& product) {
   return fused_bias ? result.contiguous() : finish(result, product);
 }
 
-bool add_natively(GemmLibrary library, const Product& product, const Tensor& sum) {
+bool add_natively(GemmLibrary library, const Product& product, const Tensor& addend,
+                  const Tensor& sum) {
   const Fp8 a = matched_to(product.a, product.b);
   const Fp8 b = matched_to(product.b, product.a);
-  cuda::GemmPlan plan =
+  return library(cuda::accumulating(
       cuda::plan_gemm(a.view(), b.view(), nullptr, writable<void>(sum),
-                      checked_dtype(product.out_dtype, "sum"), product.fast_accum);
-  plan.shape.accumulates = true;
-  return library(plan);
+                      checked_dtype(product.out_dtype, "sum"), product.fast_accum),
+      addend.const_data_ptr()));
 }
 
 OptionalTensor multiply_then_rescale(GemmLibrary library, const Product& product) {
@@ -145,17 +147,20 @@ void warn_of_route(const cuda::Hardware& hardware, const Product& product, Route
                      "'. torchfp8.summary(model) lists each layer's route."));
 }
 
-// Accumulation has a check of its own in each mode. There the sum starts as the bias.
-bool try_accumulating(const GemmDevice& device, const Product& product, const Tensor& sum) {
+// Accumulation has a check of its own in each mode. There the addend is the bias.
+bool try_accumulating(const GemmDevice& device, const Product& product, const Tensor& addend,
+                      const Tensor& sum) {
   auto& verdict =
       (*device.verdicts)[cuda::accumulating_mode_of(product.a.scaling, product.b.scaling)];
   if (verdict == Verdict::kUnchecked && !device.is_capturing()) {
     verdict = check_mode(product, Route::kNative, [&](const Product& given) {
       const Tensor start = given.bias.expand({given.m, given.n}).contiguous();
-      return add_natively(device.library, given, start) ? OptionalTensor(start) : std::nullopt;
+      const Tensor result = at::zeros_like(start);
+      return add_natively(device.library, given, start, result) ? OptionalTensor(result)
+                                                                : std::nullopt;
     });
   }
-  if (!cuda::has_failed(verdict) && add_natively(device.library, product, sum)) {
+  if (!cuda::has_failed(verdict) && add_natively(device.library, product, addend, sum)) {
     return true;
   }
   warn_once(c10::str("torchfp8: cuBLASLt ", device.hardware.library, " on sm_",
@@ -215,14 +220,14 @@ Tensor multiply_on(const GemmDevice& device, const Product& product) {
                               product.a.data.is_cuda() && device.hardware.capability >= 80);
 }
 
-void add_on(const GemmDevice& device, const Product& product, const Tensor& sum) {
+void add_on(const GemmDevice& device, const Product& product, const Tensor& addend, Tensor sum) {
   const Route route =
       cuda::trusted_route(device.hardware, *device.verdicts, product.a.scaling, product.b.scaling);
   const bool fits =
       product.m % kPadding == 0 && product.n % kPadding == 0 &&
-      reinterpret_cast<uintptr_t>(sum.const_data_ptr()) % cuda::kPointerAlignment == 0;
-  if (route != Route::kNative || !fits || !try_accumulating(device, product, sum)) {
-    sum.add_(multiply_on(device, product));
+      reinterpret_cast<uintptr_t>(addend.const_data_ptr()) % cuda::kPointerAlignment == 0;
+  if (route != Route::kNative || !fits || !try_accumulating(device, product, addend, sum)) {
+    at::add_out(sum, addend, multiply_on(device, product));
   }
 }
 

@@ -35,8 +35,9 @@ struct GemmDevice {
 Tensor multiply_dequantized(const Product& product, bool has_bf16_gemm = false);
 // Takes the fastest route that `device` has and gets right, and warns once of a slower one.
 Tensor multiply_on(const GemmDevice& device, const Product& product);
-// Adds a product that has no bias to `sum`, which is [m, n], contiguous and in its dtype. That is
-// one GEMM on the native route if `sum` needs no padding, and otherwise takes an addition.
-void add_on(const GemmDevice& device, const Product& product, const Tensor& sum);
+// sum = addend + a product that has no bias. Both are [m, n], contiguous and in its dtype; `sum` is
+// the addend itself, or new. That is one GEMM on the native route if they need no padding, and
+// otherwise takes an addition.
+void add_on(const GemmDevice& device, const Product& product, const Tensor& addend, Tensor sum);
 
 }  // namespace torchfp8::ops

@@ -34,30 +34,6 @@ struct Report {
   Tensor amax;
 };
 
-void check_norm_input(const Tensor& x) {
-  checked_dtype(x.scalar_type(), "x");
-  const SymInt width = column_count(x.sym_sizes());
-  TORCH_SYM_CHECK(width.sym_le(kWidestNorm) & (width % kNormWidthMultiple).sym_eq(0),
-                  "the norm is ", width, " wide. Use torch's norm, unless that is a multiple of ",
-                  kNormWidthMultiple, " up to ", kWidestNorm, ".");
-}
-
-void check_parameter(const OptionalTensor& parameter, const char* name, const Tensor& x) {
-  if (is_given(parameter)) {
-    checked_dtype(parameter->scalar_type(), name);
-    check_same_device(*parameter, name, x, "the input");
-    check_count(*parameter, name, column_count(x.sym_sizes()));
-  }
-}
-
-Parameter as_parameter(const Tensor& packed_parameter) {
-  if (!packed_parameter.defined()) {
-    return {};
-  }
-  return {.data = packed_parameter.const_data_ptr(),
-          .dtype = checked_dtype(packed_parameter.scalar_type(), "parameter")};
-}
-
 void on_device_unless_empty(const Tensor& x, c10::function_ref<void(const Kernels&)> work) {
   if (!x.is_meta() && x.numel() > 0) {
     on_device(x.device(), work);
@@ -66,37 +42,45 @@ void on_device_unless_empty(const Tensor& x, c10::function_ref<void(const Kernel
 
 }  // namespace
 
-std::tuple<Tensor, Tensor, OptionalTensor> norm_forward(
+std::tuple<OptionalTensor, Tensor, OptionalTensor> norm_forward(
     const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias, double epsilon,
-    bool centered, at::ScalarType normalized_dtype, std::string_view report_kind) {
+    bool centered, at::ScalarType normalized_dtype, std::string_view report_kind, bool writes,
+    const OptionalTensor& residual) {
   check_norm_input(x);
   check_parameter(weight, "weight", x);
   check_parameter(bias, "bias", x);
   const Dtype rounding = checked_dtype(normalized_dtype, "normalized_dtype");
-  const Tensor y = empty_like_packed(x);
+  if (is_given(residual)) {
+    check_alike(*residual, "residual", x, "x");
+  }
+  const Tensor y = writes ? empty_like_packed(x) : Tensor();
   const Tensor statistics =
       at::empty_symint({row_count(x.sym_sizes()), 2}, x.options().dtype(at::kFloat));
   const Report report(report_kind, x);
   on_device_unless_empty(x, [&](const Kernels& kernels) {
     kernels.norm({.x = MatrixView(packed(x)).matrix,
-                  .weight = as_parameter(packed(or_undefined(weight))),
-                  .bias = as_parameter(packed(or_undefined(bias))),
+                  .affine = {.weight = as_parameter(packed(or_undefined(weight))),
+                             .bias = as_parameter(packed(or_undefined(bias))),
+                             .normalized_dtype = rounding},
                   .epsilon = static_cast<float>(epsilon),
                   .centered = centered,
-                  .normalized_dtype = rounding,
                   .y = writable<void>(y),
                   .statistics = writable<RowStatistics>(statistics),
-                  .report = report.pointers()});
+                  .report = report.pointers(),
+                  .residual = readable<void>(packed(or_undefined(residual)))});
   });
-  return {y, statistics, if_defined(report.amax)};
+  return {if_defined(y), statistics, if_defined(report.amax)};
 }
 
 // The parameters' gradients are fp32.
 std::tuple<Tensor, OptionalTensor, OptionalTensor> norm_backward(
     const Tensor& grad, const Tensor& x, const OptionalTensor& weight, const Tensor& statistics,
-    bool centered, bool for_weight, bool for_bias) {
+    bool centered, bool for_weight, bool for_bias, const OptionalTensor& grad_residual) {
   check_norm_input(x);
   check_alike(grad, "grad", x, "x");
+  if (is_given(grad_residual)) {
+    check_alike(*grad_residual, "grad_residual", x, "x");
+  }
   check_parameter(weight, "weight", x);
   check_floats(statistics, "statistics", x);
   check_count(statistics, "statistics", row_count(x.sym_sizes()) * 2);
@@ -118,7 +102,8 @@ std::tuple<Tensor, OptionalTensor, OptionalTensor> norm_backward(
                            .statistics = readable<RowStatistics>(packed(statistics)),
                            .grad_x = writable<void>(grad_x),
                            .grad_weight_shares = writable<float>(weight_shares),
-                           .grad_bias_shares = writable<float>(bias_shares)});
+                           .grad_bias_shares = writable<float>(bias_shares),
+                           .grad_residual = readable<void>(packed(or_undefined(grad_residual)))});
   });
   const auto total = [&](const Tensor& shares) -> OptionalTensor {
     if (!shares.defined()) {

@@ -71,33 +71,37 @@ struct Side {
 };
 
 // Tiles that span an axis take a pass of their own, which both orientations share.
-void measure_missing(const Tensor& x, int64_t row_total, Side& rows, Side& columns) {
+void measure_missing(const StackView& view, Side& rows, Side& columns) {
+  c10::SmallVector<Tensor, 3> stack;
+  for (const MatrixView& band : view.bands) {
+    stack.push_back(band.owner);
+  }
   constexpr Tile kTensor{.rows = 0, .columns = 0};
   constexpr Tile kLine{.rows = 1, .columns = 0};
   if (rows.lacks_amax(kTensor) || columns.lacks_amax(kTensor)) {
-    const Tensor candidates = amax_candidates(x, std::nullopt, 0);
+    const Tensor candidates = stack_amax_candidates(stack, std::nullopt, 0);
     for (Side* side : {&rows, &columns}) {
       side->amax = side->lacks_amax(kTensor) ? candidates : side->amax;
     }
   }
-  if (columns.lacks_amax(kLine)) {
-    const Tensor lines = line_amax(x);
-    columns.amax = lines.slice(0, row_total);
+  if (columns.lacks_amax(kLine) || (rows.lacks_amax(kLine) && stack.size() > 1)) {
+    const Tensor lines = stack_line_amax(stack);
+    columns.amax = columns.lacks_amax(kLine) ? lines.slice(0, view.rows) : columns.amax;
     rows.amax = rows.lacks_amax(kLine) ? lines : rows.amax;
   } else if (rows.lacks_amax(kLine)) {
-    rows.amax = amax(x, {kLine.rows, kLine.columns});
+    rows.amax = amax(stack[0], {kLine.rows, kLine.columns});
   }
 }
 
-}  // namespace
-
-QuantizeResult quantize(const Tensor& x, OptionalText rows_text, OptionalText columns_text,
-                        const OptionalTensor& rows_amax, const OptionalTensor& columns_amax,
-                        bool wants_block_amax, bool wants_column_sums) {
-  checked_dtype(x.scalar_type(), "x");
+// `norm` may give a norm's statistics and parameters, and has nothing else set.
+QuantizeResult quantized(at::TensorList stack, const QuantizeJob& norm, OptionalText rows_text,
+                         OptionalText columns_text, const OptionalTensor& rows_amax,
+                         const OptionalTensor& columns_amax, bool wants_block_amax,
+                         bool wants_column_sums) {
+  const SymInt height = StackView::checked_height(stack);
+  const Tensor& x = stack[0];
   TORCH_CHECK_VALUE(rows_text || columns_text,
                     "quantize was given no scaling. Pass rows, columns or both.");
-  const SymInt height = row_count(x.sym_sizes());
   const SymInt width = column_count(x.sym_sizes());
   Side rows(x, height, width, rows_text, rows_amax, "rows_amax");
   Side columns(x, width, height, columns_text, columns_amax, "columns_amax");
@@ -111,26 +115,68 @@ QuantizeResult quantize(const Tensor& x, OptionalText rows_text, OptionalText co
   }
 
   on_device(x.device(), [&](const Kernels& kernels) {
-    if (x.numel() == 0) {
+    if (height == 0 || width == 0) {
       rows.fill_for_empty_input();
       columns.fill_for_empty_input();
       return;
     }
-    const MatrixView view(x);
+    const StackView view(stack);
     const bool one_amax =
         rows.amax.is_same(columns.amax) && rows.out.scaling.tile == columns.out.scaling.tile;
     rows.prepare_amax();
     columns.amax = one_amax ? rows.amax : columns.amax;
     columns.prepare_amax();
-    measure_missing(view.owner, view.matrix.rows, rows, columns);
-    kernels.quantize(oriented_for_memory({.x = view.matrix,
-                                          .rows = rows.orientation(),
-                                          .columns = columns.orientation(),
-                                          .block_amax = writable<float>(block_amax),
-                                          .column_sums = writable<float>(column_sums)}));
+    measure_missing(view, rows, columns);
+    view.for_each_band({.rows = rows.orientation(),
+                        .columns = columns.orientation(),
+                        .block_amax = writable<float>(block_amax),
+                        .column_sums = writable<float>(column_sums),
+                        .statistics = norm.statistics,
+                        .affine = norm.affine},
+                       [&](const QuantizeJob& job) { kernels.quantize(job); });
   });
   return {if_defined(rows.out.data),     if_defined(rows.out.scale), if_defined(columns.out.data),
           if_defined(columns.out.scale), if_defined(block_amax),     if_defined(column_sums)};
+}
+
+}  // namespace
+
+QuantizeResult quantize(const Tensor& x, OptionalText rows, OptionalText columns,
+                        const OptionalTensor& rows_amax, const OptionalTensor& columns_amax,
+                        bool block_amax, bool column_sums) {
+  return quantized(x, {}, rows, columns, rows_amax, columns_amax, block_amax, column_sums);
+}
+
+QuantizeResult stack_quantize(at::TensorList stack, OptionalText rows, OptionalText columns,
+                              const OptionalTensor& rows_amax, const OptionalTensor& columns_amax,
+                              bool block_amax) {
+  return quantized(stack, {}, rows, columns, rows_amax, columns_amax, block_amax, false);
+}
+
+std::tuple<Tensor, Tensor> norm_quantize(const Tensor& x, const Tensor& statistics,
+                                         const OptionalTensor& weight, const OptionalTensor& bias,
+                                         at::ScalarType normalized_dtype, std::string_view scaling,
+                                         bool transposes, const OptionalTensor& amax) {
+  check_norm_input(x);
+  check_parameter(weight, "weight", x);
+  check_parameter(bias, "bias", x);
+  check_floats(statistics, "statistics", x);
+  check_count(statistics, "statistics", row_count(x.sym_sizes()) * 2);
+  TORCH_CHECK_VALUE(is_given(amax) || !parse_scaling(scaling).tile.spans_axis(), "the tiles of ",
+                    scaling, " span an axis. Pass the amax that the norm reported.");
+  QuantizeJob norm{.affine = {.normalized_dtype = checked_dtype(normalized_dtype, "dtype")}};
+  std::array tensors{x, statistics, or_undefined(weight), or_undefined(bias)};
+  if (!x.is_meta()) {
+    std::ranges::transform(tensors, tensors.begin(), packed);
+    norm.statistics = readable<RowStatistics>(tensors[1]);
+    norm.affine.weight = as_parameter(tensors[2]);
+    norm.affine.bias = as_parameter(tensors[3]);
+  }
+  const QuantizeResult parts =
+      transposes ? quantized(tensors[0], norm, {}, scaling, {}, amax, false, false)
+                 : quantized(tensors[0], norm, scaling, {}, amax, {}, false, false);
+  return {or_undefined(transposes ? std::get<2>(parts) : std::get<0>(parts)),
+          or_undefined(transposes ? std::get<3>(parts) : std::get<1>(parts))};
 }
 
 Tensor cast(const Tensor& x, const Tensor& multiplier, std::string_view scaling_text) {

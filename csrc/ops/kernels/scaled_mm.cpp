@@ -43,6 +43,41 @@ Tensor multiply(const Product& product) {
                         [&](const GemmDevice& device) { return multiply_on(device, product); });
 }
 
+// sum = addend + a b^T. `sum` is contiguous, and may be the addend.
+void accumulate(const Fp8& a, const Fp8& b, bool fast_accum, const Tensor& addend,
+                const Tensor& sum) {
+  check_operands(a, b, sum.sym_sizes());
+  check_gemm_sides({a.data.sym_size(0), b.data.sym_size(0), a.data.sym_size(1)});
+  checked_dtype(sum.scalar_type(), "sum");
+  check_same_device(sum, "sum", a.data, "a");
+  if (sum.is_meta()) {
+    return;
+  }
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const at::AutoDispatchBelowADInplaceOrView no_views;
+  const bool is_empty = a.data.numel() == 0 || b.data.numel() == 0;
+  if ((is_empty || sum.is_cpu()) && !sum.is_same(addend)) {
+    sum.copy_(addend);
+  }
+  if (is_empty) {
+    return;
+  }
+  const Product product{.a = a.pack(),
+                        .b = b.pack(),
+                        .m = row_count(sum.sym_sizes()).expect_int(),
+                        .n = column_count(sum.sym_sizes()).expect_int(),
+                        .out_dtype = sum.scalar_type(),
+                        .fast_accum = fast_accum};
+  const Tensor matrix = sum.view({product.m, product.n});
+  if (sum.is_cpu()) {
+    add_on_cpu(product, matrix);
+    return;
+  }
+  on_gemm_device(sum.device(), [&](const GemmDevice& device) {
+    add_on(device, product, addend.contiguous().view_as(matrix), matrix);
+  });
+}
+
 }  // namespace
 
 Tensor scaled_mm(const Tensor& a_data, const Tensor& a_scale, std::string_view a_scaling,
@@ -77,35 +112,22 @@ Tensor scaled_mm(const Tensor& a_data, const Tensor& a_scale, std::string_view a
   return size.size() == 2 ? result : at::_unsafe_view_symint(result, size);
 }
 
-void add_scaled_mm(Tensor& sum, const Tensor& a_data, const Tensor& a_scale,
-                   std::string_view a_scaling, const Tensor& b_data, const Tensor& b_scale,
-                   std::string_view b_scaling, bool fast_accum) {
-  const Fp8 a{.data = a_data, .scale = a_scale, .scaling = parse_scaling(a_scaling)};
-  const Fp8 b{.data = b_data, .scale = b_scale, .scaling = parse_scaling(b_scaling)};
-  check_operands(a, b, sum.sym_sizes());
-  check_gemm_sides({a_data.sym_size(0), b_data.sym_size(0), a_data.sym_size(1)});
-  checked_dtype(sum.scalar_type(), "sum");
-  check_same_device(sum, "sum", a_data, "a");
-  if (a_data.is_meta() || a_data.numel() == 0 || b_data.numel() == 0) {
-    return;
-  }
-  TORCH_CHECK_VALUE(sum.is_contiguous(), "sum has strides ", sum.strides(),
+void add_scaled_mm(Tensor& sum, const Tensor& a, const Tensor& a_scale, std::string_view a_scaling,
+                   const Tensor& b, const Tensor& b_scale, std::string_view b_scaling,
+                   bool fast_accum) {
+  TORCH_CHECK_VALUE(sum.is_meta() || sum.is_contiguous(), "sum has strides ", sum.sym_strides(),
                     ". Make it contiguous.");
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const at::AutoDispatchBelowADInplaceOrView no_views;
-  const Product product{.a = a.pack(),
-                        .b = b.pack(),
-                        .m = row_count(sum.sym_sizes()).expect_int(),
-                        .n = column_count(sum.sym_sizes()).expect_int(),
-                        .out_dtype = sum.scalar_type(),
-                        .fast_accum = fast_accum};
-  const Tensor matrix = sum.view({product.m, product.n});
-  if (sum.is_cpu()) {
-    add_on_cpu(product, matrix);
-  } else {
-    on_gemm_device(sum.device(),
-                   [&](const GemmDevice& device) { add_on(device, product, matrix); });
-  }
+  accumulate({a, a_scale, parse_scaling(a_scaling)}, {b, b_scale, parse_scaling(b_scaling)},
+             fast_accum, sum, sum);
+}
+
+Tensor scaled_addmm(const Tensor& addend, const Tensor& a, const Tensor& a_scale,
+                    std::string_view a_scaling, const Tensor& b, const Tensor& b_scale,
+                    std::string_view b_scaling, bool fast_accum) {
+  Tensor sum = allocate(addend.sym_sizes(), addend.scalar_type(), addend);
+  accumulate({a, a_scale, parse_scaling(a_scaling)}, {b, b_scale, parse_scaling(b_scaling)},
+             fast_accum, addend, sum);
+  return sum;
 }
 
 }  // namespace torchfp8::ops

@@ -1,12 +1,15 @@
 #include "ops/support/tensors.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 #include <sys/mman.h>
 
 #include <memory>
 
+#include "core/producer_job.h"
 #include "core/recipe.h"
 #include "cuda/gemm_plan.h"
 
@@ -57,6 +60,22 @@ void check_bias(const Tensor& bias, const SymInt& outputs, const Tensor& input) 
 }
 
 // Symbolic sizes are left to the real kernel, so that the limit adds no guard.
+void check_parameter(const OptionalTensor& parameter, const char* name, const Tensor& x) {
+  if (is_given(parameter)) {
+    checked_dtype(parameter->scalar_type(), name);
+    check_same_device(*parameter, name, x, "the input");
+    check_count(*parameter, name, column_count(x.sym_sizes()));
+  }
+}
+
+void check_norm_input(const Tensor& x) {
+  checked_dtype(x.scalar_type(), "x");
+  const SymInt width = column_count(x.sym_sizes());
+  TORCH_SYM_CHECK(width.sym_le(kWidestNorm) & (width % kNormWidthMultiple).sym_eq(0),
+                  "the norm is ", width, " wide. Use torch's norm, unless that is a multiple of ",
+                  kNormWidthMultiple, " up to ", kWidestNorm, ".");
+}
+
 void check_gemm_sides(c10::SymIntArrayRef sides) {
   for (const SymInt& side : sides) {
     TORCH_CHECK_VALUE(side.maybe_as_int().value_or(0) <= cuda::kLargestGemmSide,
@@ -121,6 +140,54 @@ MatrixView::MatrixView(const Tensor& x)
     matrix.column_stride = owner.stride(1);
   }
   matrix.data = owner.const_data_ptr();
+}
+
+StackView::StackView(at::TensorList parts) {
+  const auto is_whole_blocks = [](const Tensor& x) {
+    return x.size(0) > 0 && x.size(0) % kBlock == 0;
+  };
+  if (parts.size() == 1 || std::ranges::all_of(parts, is_whole_blocks)) {
+    for (const Tensor& part : parts) {
+      rows += bands.emplace_back(part).matrix.rows;
+    }
+    return;
+  }
+  const at::AutoDispatchBelowADInplaceOrView no_graph;
+  rows = bands.emplace_back(at::cat(parts)).matrix.rows;
+}
+
+SymInt StackView::checked_height(at::TensorList parts) {
+  TORCH_CHECK_VALUE(!parts.empty(), "the stack has no matrix. Pass at least one.");
+  SymInt height = 0;
+  for (const Tensor& part : parts) {
+    checked_dtype(part.scalar_type(), "x");
+    check_same_device(part, "a matrix of the stack", parts[0], "the first");
+    TORCH_CHECK_VALUE(
+        parts.size() == 1 || (part.dim() == 2 && part.scalar_type() == parts[0].scalar_type() &&
+                              part.sym_size(1) == parts[0].sym_size(1)),
+        "the stack has ", parts[0].sym_sizes(), " and ", part.sym_sizes(),
+        ". Pass matrices of one width and dtype.");
+    height += row_count(part.sym_sizes());
+  }
+  return height;
+}
+
+void StackView::for_each_band(QuantizeJob job,
+                              c10::function_ref<void(const QuantizeJob&)> work) const {
+  for (const MatrixView& band : bands) {
+    job.x = band.matrix;
+    job.rows_below = rows - job.rows_above - job.x.rows;
+    work(oriented_for_memory(job));
+    job.rows_above += job.x.rows;
+  }
+}
+
+Parameter as_parameter(const Tensor& tensor) {
+  if (!tensor.defined()) {
+    return {};
+  }
+  return {.data = tensor.const_data_ptr(),
+          .dtype = checked_dtype(tensor.scalar_type(), "parameter")};
 }
 
 Tensor packed(const Tensor& tensor) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <optional>
 
@@ -37,6 +38,9 @@ void check_alike(const Tensor& tensor, const char* name, const Tensor& x, const 
 // For amaxes, multipliers and delayed state: fp32, and on the device of `x`.
 void check_floats(const Tensor& tensor, const char* name, const Tensor& x);
 void check_count(const Tensor& tensor, const char* name, const SymInt& count);
+// A norm's weight or bias, which may be absent.
+void check_parameter(const OptionalTensor& parameter, const char* name, const Tensor& x);
+void check_norm_input(const Tensor& x);
 void check_bias(const Tensor& bias, const SymInt& outputs, const Tensor& input);
 void check_gemm_sides(c10::SymIntArrayRef sides);
 
@@ -60,8 +64,25 @@ struct MatrixView {
   Matrix matrix;
 };
 
+// Matrices of one width, taken as one: each lies below the one before. They stay where they are if
+// each is whole blocks high, and are otherwise copied together.
+struct StackView {
+  explicit StackView(at::TensorList parts);
+  // Raises unless they can be stacked.
+  static SymInt checked_height(at::TensorList parts);
+
+  // Calls `work` with `job` for each band, from the top down.
+  void for_each_band(QuantizeJob job, c10::function_ref<void(const QuantizeJob&)> work) const;
+
+  c10::SmallVector<MatrixView, 3> bands;
+  int64_t rows = 0;
+};
+
 // Contiguous and aligned to 16 bytes: `tensor` itself, unless it needs a copy to be so.
 Tensor packed(const Tensor& tensor);
+
+// A weight, a bias or a table, which is packed or undefined.
+Parameter as_parameter(const Tensor& tensor);
 
 template <class T>
 T* writable(const Tensor& tensor) {

@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeGuard
 import torch.nn.functional as F
 from torch import fx, nn
 
-from torchfp8._conversion import known_code
+from torchfp8._conversion import families
 from torchfp8._conversion.fusion import trace
-from torchfp8._conversion.fusion.trace import Assumption
-from torchfp8._torch_compat import hooks_around
+from torchfp8._nn import stand_in
+from torchfp8._nn.patterns import Assumption
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 # Written out in operators, so that a trace does not name it.
@@ -29,7 +29,11 @@ def applied_by(node: object, module: nn.Module) -> tuple[Activation, fx.Node] | 
     if attribute is not None:
         held = held_by(module, attribute)
         return (held, argument) if held and isinstance(argument, fx.Node) else None
-    if not isinstance(node, fx.Node) or len(node.args) != 1:
+    if not isinstance(node, fx.Node) or not node.op.startswith("call"):
+        return None
+    if (squared := _squared_relu_of(node)) is not None:
+        return Activation("relu2"), squared
+    if len(node.args) != 1:
         return None
     name, argument = _name_of_call(node.target, node.kwargs), node.args[0]
     return (Activation(name), argument) if name and isinstance(argument, fx.Node) else None
@@ -57,21 +61,32 @@ def runs_only_forward(module: object, cls: type[nn.Module]) -> TypeGuard[nn.Modu
     """Whether a call of `module` runs the forward of `cls`, and no other code."""
     if type(module) is not cls or not isinstance(module, nn.Module):
         return False
-    return "forward" not in module.__dict__ and not list(hooks_around(module))
+    return stand_in.runs_only_forward(module)
 
 
 def _computed_by(module: nn.Module) -> Activation | None:
     forward: Callable[..., object] = type(module).forward
-    if (known_code.home_of(forward), getattr(forward, "__qualname__", None)) == _NEW_GELU:
+    if (families.home_of(forward), getattr(forward, "__qualname__", None)) == _NEW_GELU:
         return Activation("gelu_tanh", [trace.same_forward(module)])
     path = next(trace.traces_of(module), None)
     if path is None or path.conditions:
         return None
     calls = [node for node in path.graph.nodes if node.op.startswith("call")]
-    found = applied_by(path.output, module) if len(calls) == 1 else None
-    if found is None or found[1].op != "placeholder":
+    found = applied_by(path.output, module)
+    if found is None or found[1].op != "placeholder" or len(calls) > 1 + (found[0].name == "relu2"):
         return None
     return Activation(found[0].name, [*path.assumptions, *found[0].assumptions])
+
+
+def _squared_relu_of(node: fx.Node) -> fx.Node | None:
+    inner, *rest = node.args or (None,)
+    is_square = (trace.operation_of(node), rest) in (("square", []), ("pow", [2]), ("mul", [inner]))
+    if not (is_square and isinstance(inner, fx.Node) and trace.operation_of(inner) == "relu"):
+        return None
+    is_plain = (
+        inner.op.startswith("call") and len(inner.args) == 1 and not any(inner.kwargs.values())
+    )
+    return inner.args[0] if is_plain and not node.kwargs else None  # type: ignore[return-value]
 
 
 def _name_of_function(function: object) -> str | None:

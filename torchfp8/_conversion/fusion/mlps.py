@@ -1,31 +1,14 @@
 """The MLPs whose arithmetic the fused operators repeat, and how to find one in a trace."""
 
-from typing import NamedTuple
-
 from torch import fx, nn
 
 from torchfp8._conversion.fusion import activations
 from torchfp8._conversion.fusion.activations import Activation
-from torchfp8._conversion.fusion.trace import Assumption, Trace, called, operation_of
+from torchfp8._conversion.fusion.trace import Trace, called, operation_of
+from torchfp8._nn.patterns import Assumption, Mlp
 
 _IDLE_CLASSES = (nn.Identity, nn.Dropout)
 _IDENTITY_FORWARD, _DROPOUT_FORWARD = nn.Identity.forward, nn.Dropout.forward
-
-
-class Mlp(NamedTuple):
-    """`down(activation(gate(x)) * up(x))`, or without `up`. Strings are attribute names."""
-
-    #: Gate and up; or one layer, which gives both side by side if `packed`.
-    first: tuple[str, ...]
-    #: None where the module ends with its activation, as BERT's does.
-    down: str | None
-    #: As the operators name it. In a table, the attribute that holds it.
-    activation: str
-    packed: bool = False
-    up_runs_first: bool = False
-    #: Modules before `down` that must be doing nothing, and the modules that follow it.
-    idle: tuple[str, ...] = ()
-    after: tuple[str, ...] = ()
 
 
 def is_idle(module: object) -> bool:
@@ -35,12 +18,6 @@ def is_idle(module: object) -> bool:
     if not activations.runs_only_forward(module, nn.Dropout):
         return False
     return nn.Dropout.forward is _DROPOUT_FORWARD and bool(module.p == 0 or not module.training)
-
-
-def from_table(mlp: Mlp, module: nn.Module) -> tuple[Mlp, list[Assumption]] | None:
-    if (activation := activations.held_by(module, mlp.activation)) is None:
-        return None
-    return mlp._replace(activation=activation.name), list(activation.assumptions)
 
 
 def from_trace(path: Trace, module: nn.Module) -> tuple[Mlp, list[Assumption]] | None:
@@ -67,7 +44,7 @@ def from_trace(path: Trace, module: nn.Module) -> tuple[Mlp, list[Assumption]] |
 
 def _effects(path: Trace) -> list[fx.Node]:
     calls = (node for node in path.graph.nodes if node.op.startswith("call"))
-    return [node for node in calls if operation_of(node) in ("__call__", "silu", "gelu")]
+    return [node for node in calls if operation_of(node) in ("__call__", "silu", "gelu", "relu")]
 
 
 def _hidden(node: object, path: Trace, module: nn.Module) -> tuple[Mlp, Activation] | None:

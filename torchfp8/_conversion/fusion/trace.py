@@ -18,10 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from torchfp8._conversion import classes
-
-# Whether something that the recording read, of a module or of the code's globals, is as it was.
-# Dynamo traces these, and so guards a compiled MLP on all that they read.
-Assumption = Callable[[nn.Module], bool]
+from torchfp8._nn.patterns import Assumption
 
 # The operations that a trace may hold, as functions or as methods.
 ARITHMETIC = {
@@ -29,7 +26,7 @@ ARITHMETIC = {
     *("mean", "sum", "to", "type", "type_as", "float"),
 }
 # A written-out norm has none of these.
-LAYERS = {"silu", "gelu", "chunk", "layer_norm"}
+LAYERS = {"silu", "gelu", "relu", "chunk", "layer_norm"}
 METADATA = {"getattr", "getitem", "size", "dim", "numel", "len"}
 TESTS = {
     *("eq", "ne", "lt", "le", "gt", "ge", "mod", "invert", "isinstance", "all", "any"),
@@ -113,6 +110,10 @@ def evaluate(node: fx.Node, x: Tensor, attribute: Callable[[str], object]) -> An
         else:
             values[each] = each.target(*args, **kwargs)
     return values[node]
+
+
+def same_outcome(test: fx.Node, outcome: bool) -> Callable[[nn.Module, Tensor], bool]:
+    return lambda module, x: bool(evaluate(test, x, lambda name: getattr(module, name))) == outcome
 
 
 def same_attribute(name: str, value: object) -> Assumption:

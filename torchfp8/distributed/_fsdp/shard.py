@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +18,14 @@ from torchfp8._tensor.form import Form, ceil_div
 from torchfp8._tensor.operand import LINE, WEIGHT, WHOLE, Operand, parts_of
 from torchfp8.distributed import _wire
 from torchfp8.distributed._collectives import groups_of, reduce_amax
-from torchfp8.distributed._parallel_state import ParallelState
+from torchfp8.distributed._parallel_state import ParallelState, parallel_state
 from torchfp8.distributed._tp.plan import chunks, feature_cut
 from torchfp8.distributed._wire import Division, PayloadLayout
 
 
 class Measurement(NamedTuple):
-    amaxes: Tensor  # Of the master weight over all ranks: its own, or each row's.
+    #: Of the master weight over all ranks: its own, or each row's. Its stack has one each.
+    amaxes: list[Tensor]
     stamp: tuple[Any, ...]
     reusable: bool
 
@@ -88,10 +90,22 @@ class WeightShard:
         local = self.parameter._local_tensor
         return getattr(local, "master", local)
 
+    def stack(self) -> list[WeightShard]:
+        """The weights that it shares one scale with, as it does unsharded: Note [Stacks]."""
+        site = self.state.site
+        shards = [parallel_state(each).shard for each in site.stack]
+        alike = (
+            x and x.groups == self.groups and x.state.site.recipe == site.recipe for x in shards
+        )
+        is_shared = self.tile == WHOLE and site in site.stack and all(alike)
+        return shards if is_shared else [self]
+
     def stamp(self) -> tuple[Any, ...]:
         """Changes when a state dict's alias of the weight is written to, or the data is swapped."""
-        master = self.master
-        return self.parameter._version, master._version, weakref.ref(master.untyped_storage())
+        return tuple(
+            (x.parameter._version, x.master._version, weakref.ref(x.master.untyped_storage()))
+            for x in self.stack()
+        )
 
     def amaxes(self, dtype: torch.dtype, device: torch.device, in_backward: bool) -> Tensor:
         """Of the weight as rounded to `dtype`, unless its tiles' scales travel with it.
@@ -131,15 +145,17 @@ class WeightShard:
             alike = [shard for shard in cohort if shard is not None and shard.groups == self.groups]
             measure_together(alike, reusable=False)
         assert self.measurement is not None
-        measured, _, reusable = self.measurement
+        (amaxes, _, reusable), stack = self.measurement, self.stack()
+        self.state.shares_stack_scale = len(stack) > 1
         if not reusable:
             self.measurement = None
-        measured = measured.to(dtype).float()  # Rounding keeps order.
+        measured = reduce(torch.maximum, amaxes).to(dtype).float()  # Rounding keeps order.
         if self.tile == LINE:
             return measured[self.block[0].start : self.block[0].stop]
         chosen, site = measured, self.state.site
         if (history := site.recipe.history) is not None:
-            remembered = site.state_for(history, device).begin_step(history)[WEIGHT]
+            steps = (x.state.site.state_for(history, device).begin_step(history) for x in stack)
+            remembered = reduce(torch.maximum, steps)[WEIGHT]
             if not history.reduce_amax:  # Each rank has its own history, and the weight one scale.
                 remembered = reduce_amax(remembered.clone(), self.groups)
             chosen = torch.where(remembered > 0, remembered, measured)
@@ -158,9 +174,13 @@ def measure_together(shards: Iterable[WeightShard], *, reusable: bool) -> None:
         amaxes = members[0].master.new_zeros(sum(sizes), dtype=torch.float32)
         _measure_locally(list(zip(members, amaxes.split(sizes), strict=True)))
         amaxes = reduce_amax(amaxes.abs().to(members[0].parameter.device_mesh.device_type), groups)
-        for shard, own in zip(members, amaxes.split(sizes), strict=True):
-            if shard.sees_every_write or not reusable:
-                shard.measurement = Measurement(own, shard.stamp(), reusable)
+        measured = dict(zip(members, amaxes.split(sizes), strict=True))
+        for shard in members:
+            stack = shard.stack()
+            if not reusable or all(x.sees_every_write and x in measured for x in stack):
+                shard.measurement = Measurement(
+                    [measured[x] for x in stack], shard.stamp(), reusable
+                )
 
 
 def _measure_locally(shards: list[tuple[WeightShard, Tensor]]) -> None:

@@ -88,7 +88,8 @@ class ShardedWeight(Tensor):
         state = state_of_layer(self.layer_id)
         shard = None if state is None else state.shard
         if shard is not None and self.master.untyped_storage() is shard.master.untyped_storage():
-            shard.measurement = None
+            for member in shard.stack():
+                member.measurement = None
 
     def untyped_storage(self) -> torch.UntypedStorage:
         # FSDP2 compares storages to learn whether the shard is still its padded one.

@@ -1,7 +1,6 @@
 """Gathers an activation or a gradient as FP8, from ranks that each hold some of its tokens."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,7 +30,7 @@ from torchfp8.distributed._collectives import (
     groups_of,
     reduce_amax,
 )
-from torchfp8.distributed._tp import pipelining, weight_amaxes
+from torchfp8.distributed._tp import pipelining
 from torchfp8.distributed._wire import Division, PayloadLayout
 
 
@@ -40,21 +39,12 @@ def has_divided_tokens(x: DTensor) -> bool:
     return len(placements) == 1 and any(placements[0].is_shard(dim) for dim in range(x.ndim - 1))
 
 
-def gather_casts(
-    x: DTensor,
-    spec: CastSpec,
-    delayed_amaxes: Tensor | None,
-    role: int,
-    beside: Sequence[Part] = (),
-) -> list[Operand]:
-    """What `cast` would give for all of `x`, byte for byte, with one all-gather.
-
-    The amaxes of the parts `beside` it follow, which its all-reduce carries too.
-    """
+def gather_casts(x: DTensor, spec: CastSpec, delayed_amaxes: Tensor | None, role: int) -> Operand:
+    """What `cast` would give for all of `x`, byte for byte, with one all-gather."""
     if spec.rowwise is not None and spec.transposes_exactly:
-        rowwise, *others = gather_casts(x, CastSpec(spec.rowwise), delayed_amaxes, role, beside)
+        rowwise = gather_casts(x, CastSpec(spec.rowwise), delayed_amaxes, role)
         data, scale = ops._transpose(*rowwise[:2], spec.rowwise.text)
-        return [rowwise._replace(colwise_data=data, colwise_scale=scale), *others]
+        return rowwise._replace(colwise_data=data, colwise_scale=scale)
     mesh, dim = x.device_mesh, x.placements[0].dim  # type: ignore[attr-defined]
     groups, rank, ranks = groups_of(mesh, [0]), mesh.get_local_rank(), mesh.size()
     inner, local = math.prod(x.shape[dim + 1 : -1]), x._local_tensor
@@ -67,7 +57,7 @@ def gather_casts(
     split = {turned: _splits_tiles(division, scaling, turned) for scaling, turned in sides}
     intact = CastSpec(*(None if split.get(bool(i)) else scaling for i, scaling in enumerate(spec)))
     own = Part(local, intact, Cuts(rows=Cut(groups)), delayed_amaxes, role)
-    amaxes, *others = _casts.measure([own, *beside])
+    [amaxes] = _casts.measure([own])
     casts = _casts.cast(local, intact, amaxes, records=delayed_amaxes is not None)
 
     group, decoded = mesh.get_group().group_name, {}
@@ -91,7 +81,7 @@ def gather_casts(
         for layout, part, scale in zip(layouts, parts, scales, strict=True):
             decoded[layout.transposed] = layout.decode(part, scale)
     both: list[Any] = [x for turned in (False, True) for x in decoded.get(turned, (None, None))]
-    return [Operand(*both)._replace(block_amax=casts.block_amax), *others]
+    return Operand(*both)._replace(block_amax=casts.block_amax)
 
 
 def _is_plain_matrix(division: Division, scaling: Scaling | None) -> bool:
@@ -143,25 +133,20 @@ class GatherInput(torch.autograd.Function):
         x: DTensor,
         spec: CastSpec,
         delayed_amaxes: Tensor | None,
-        weights: dict[Tensor, Part],
     ) -> DTensor:
         ctx.placements = x.placements
-        operand, *amaxes = gather_casts(x, spec, delayed_amaxes, INPUT, list(weights.values()))
+        operand = gather_casts(x, spec, delayed_amaxes, INPUT)
         assert spec.rowwise is not None
         form = Form(spec.rowwise, tuple(x.shape), colwise=spec.colwise)
         local = Float8Tensor.of(parts_of(operand), form, x.dtype, Kind.ACTIVATION)
-        whole = DTensor.from_local(local, x.device_mesh, [Replicate()], run_check=False)
-        return weight_amaxes.attach(whole, weights, amaxes)
+        return DTensor.from_local(local, x.device_mesh, [Replicate()], run_check=False)
 
     @staticmethod
     def backward(ctx: Any, grad: DTensor) -> tuple[DTensor | None, ...]:
-        return grad.redistribute(placements=ctx.placements), None, None, None
+        return grad.redistribute(placements=ctx.placements), None, None
 
 
 @torch.compiler.allow_in_graph
-def gather_input(
-    x: DTensor, recipe: str, trains: bool, delayed_amaxes: Tensor | None, weights: list[Tensor]
-) -> DTensor:
-    """Replicates `x` as FP8, for layers whose `weights` train or not. Its gradient is not FP8."""
-    parts = weight_amaxes.parts_to_measure(x, recipe, weights if delayed_amaxes is None else ())
-    return GatherInput.apply(x, casts_for(recipe, False, trains).input, delayed_amaxes, parts)
+def gather_input(x: DTensor, recipe: str, trains: bool, delayed_amaxes: Tensor | None) -> DTensor:
+    """Replicates `x` as FP8, for layers whose weights train or not. Its gradient is not FP8."""
+    return GatherInput.apply(x, casts_for(recipe, False, trains).input, delayed_amaxes)

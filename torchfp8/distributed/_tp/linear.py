@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 from torchfp8._nn.projection import held_operands, linear
-from torchfp8._state.shared_casts import SharedInput
 from torchfp8._state.site_state import Call
 from torchfp8._tensor.form import matrix_shape
 from torchfp8._tensor.operand import (
@@ -25,7 +24,7 @@ from torchfp8._tensor.operand import (
 )
 from torchfp8._tensor.wrapper import values_of
 from torchfp8.distributed._casts import Cuts, Part, measure
-from torchfp8.distributed._tp import pipelining, weight_amaxes
+from torchfp8.distributed._tp import pipelining
 from torchfp8.distributed._tp.activations import gather_casts, has_divided_tokens
 from torchfp8.distributed._tp.gradients import CastGradient, Gradient
 from torchfp8.distributed._tp.plan import Plan, local_of, placed, plan_for
@@ -39,7 +38,6 @@ def parallel_linear(
     call: Call,
     scatter_dim: int | None,
     ranks_agree: bool,
-    shared: SharedInput | None,
 ) -> Tensor:
     """With `ranks_agree`, a shared history gives the ranks their amaxes without a collective."""
     if call.compiling and pipelining.is_on():
@@ -67,20 +65,14 @@ def parallel_linear(
     parts = {}
     if _lacks_casts(of_input) and input_cuts.divide_anything:
         parts[INPUT] = Part(values_of(x.detach()), casts.input, input_cuts, amaxes, INPUT)
-    elif of_input is None and shared is not None:
-        of_input = shared.operand(x, casts, amaxes)
     if _lacks_casts(of_weight) and weight_cuts.divide_anything and any(casts.weight):
-        part = Part(values_of(w.detach()), casts.weight, weight_cuts, amaxes, WEIGHT)
-        if (of_weight := weight_amaxes.reduced_with(input, weight, part)) is None:
-            parts[WEIGHT] = part
+        parts[WEIGHT] = Part(values_of(w.detach()), casts.weight, weight_cuts, amaxes, WEIGHT)
     measured = dict(zip(parts, measure(list(parts.values())), strict=True))
     of_input, of_weight = measured.get(INPUT, of_input), measured.get(WEIGHT, of_weight)
 
     spec = casts.grad_output if grad_cuts.divide_anything or scatter_dim is not None else CastSpec()
     gradient = Gradient(spec, grad_cuts, amaxes, is_summed=b is not None and b.requires_grad)
     output = linear(x, w, b, call, of_input, of_weight, grad_is_cast=any(spec))
-    if any(spec) and scatter_dim is None:
-        output = gradient.beside_siblings(output, input)
     is_all_fp8 = any(spec) and (x.requires_grad, w.requires_grad) == tuple(map(bool, spec))
     shape = (*input.shape[:-1], weight.shape[0])
     return _ToMesh.apply(output, plan, shape, scatter_dim, gradient, is_all_fp8)
@@ -147,7 +139,7 @@ class _ToMesh(torch.autograd.Function):
         gradient: Gradient = ctx.gradient
         spec = gradient.spec
         if ctx.gathers_fp8 and has_divided_tokens(grad):
-            parts = parts_of(gather_casts(grad, spec, gradient.delayed_amaxes, GRAD_OUTPUT)[0])
+            parts = parts_of(gather_casts(grad, spec, gradient.delayed_amaxes, GRAD_OUTPUT))
             if gradient.is_summed:  # Where it is still in high precision.
                 own = local_of(grad)
                 sums = own.reshape(matrix_shape(own.shape)).sum(0, True, dtype=torch.float32)
@@ -155,7 +147,4 @@ class _ToMesh(torch.autograd.Function):
                 parts["column_sums"] = local_of(placed(sums, plan.grad_bias))
             return CastGradient.like(grad, parts, spec), *[None] * 5
         local = plan.outputs.aligned(local_of(placed(grad, plan.grad_output)))
-        if any(spec):
-            gradient.arrive(local)
-            local = local if gradient.is_deferred else gradient.cast(local)
-        return local, *[None] * 5
+        return gradient.cast(local) if any(spec) else local, *[None] * 5

@@ -16,7 +16,6 @@ from torchfp8._state.site_state import states_of
 from torchfp8._torch_compat import never_starts_a_graph, wrap_newest_pre_hook
 from torchfp8.distributed._parallel_state import SCATTER_ATTRIBUTE, parallel_state
 from torchfp8.distributed._tp.activations import gather_input, has_divided_tokens
-from torchfp8.distributed._tp.weight_amaxes import with_weight_amaxes
 
 
 class Float8ColwiseParallel(ColwiseParallel):
@@ -136,9 +135,8 @@ def _gathered(
         return None
     state = layer._float8
     recipe = state.recipe_in_effect()
-    weights = [reader.weight for reader in readers]
-    trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
-    if recipe is None or recipe.output is None:
+    trains = torch.is_grad_enabled() and any(reader.weight.requires_grad for reader in readers)
+    if recipe is None or recipe.output is None or (trains and recipe.grad_weight is None):
         return None
     if not isinstance(x, DTensor):
         x = DTensor.from_local(x, mesh, (layout,), run_check=False)
@@ -146,10 +144,7 @@ def _gathered(
         return None
     if all(x.shape[-1] != reader.in_features for reader in readers):
         return None
-    if trains and recipe.grad_weight is None:
-        whole = x.redistribute(placements=[Replicate()], async_op=True)
-        return whole if recipe.history else with_weight_amaxes(whole, recipe.text, weights)
     amaxes = None
     if recipe.history is not None:
         amaxes = state.state_for(recipe.history, x.device).begin_step(recipe.history)
-    return gather_input(x, recipe.text, trains, amaxes, weights)
+    return gather_input(x, recipe.text, trains, amaxes)

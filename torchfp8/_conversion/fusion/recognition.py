@@ -1,0 +1,158 @@
+"""Tells what a module computes: from the family table, or for `fuse=True` from a trace."""
+
+import inspect
+import sys
+import types
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from torchfp8._conversion import classes, families
+from torchfp8._conversion.fusion import activations, mlps, trace
+from torchfp8._conversion.fusion.probe import on_a_new_thread
+from torchfp8._conversion.fusion.trace import Trace, operation_of
+from torchfp8._nn.patterns import (
+    AfterRotation,
+    Assumption,
+    Attention,
+    DecoderLayer,
+    Match,
+    Mlp,
+    TorchNorm,
+    WrittenOutNorm,
+)
+from torchfp8._tensor.float8_tensor import DTYPES
+
+_TORCH_NORMS = {nn.LayerNorm.forward: TorchNorm(True), nn.RMSNorm.forward: TorchNorm(False)}
+_NOT_IN_A_NORM = {"__call__", *trace.LAYERS}
+_ROPE = ("apply_rotary_pos_emb", "rotate_half")
+
+
+def by_table(module: nn.Module) -> Match | None:
+    cls = classes.original_class(module)
+    if (pattern := families.pattern_of(cls)) is None:
+        return None
+    assumptions = [trace.same_forward(module)]
+    if isinstance(pattern, Mlp):
+        if (activation := activations.held_by(module, pattern.activation)) is None:
+            return None
+        pattern = pattern._replace(activation=activation.name)
+        assumptions += activation.assumptions
+    elif isinstance(pattern, DecoderLayer):
+        parameters = list(inspect.signature(cls.forward).parameters.values())[2:]
+        named = (x for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD)
+        pattern = pattern._replace(arguments={x.name: x.default for x in named})
+    elif isinstance(pattern, Attention):
+        # OLMo clips its projections' outputs in place, which a stack's cannot be.
+        assumptions.append(lambda x: getattr(x.config, "clip_qkv", None) is None)
+        pattern = pattern._replace(after_rotation=_after_rotation(cls) if pattern.rotates else None)
+    elif hasattr(cls, "_norm"):
+        if families.home_of(cls._norm) != cls.__module__:
+            return None
+        assumptions.append(trace.same_method(module, "_norm"))
+    return Match(pattern, assumptions)
+
+
+def _after_rotation(cls: Any) -> AfterRotation | None:
+    """A copy of attention's forward, with globals of its own in which rotating changes nothing."""
+    own, home = cls.forward, sys.modules[cls.__module__]
+    is_own = all(families.home_of(getattr(home, name, None)) == home.__name__ for name in _ROPE)
+    if not is_own or hasattr(own, "__wrapped__"):
+        return None
+    read = {
+        name: vars(home)[name] for name in (*own.__code__.co_names, *_ROPE) if name in vars(home)
+    }
+    namespace = read | {_ROPE[0]: _as_they_are}
+    forward = types.FunctionType(own.__code__, namespace, None, own.__defaults__, own.__closure__)
+    return AfterRotation(forward, [_same_global(home, name, value) for name, value in read.items()])
+
+
+def _as_they_are(q: Tensor, k: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return q, k
+
+
+def _same_global(home: types.ModuleType, name: str, value: object) -> Assumption:
+    return lambda _: getattr(home, name) is value
+
+
+def by_trace(module: nn.Module) -> Match | None:
+    if (norm := _TORCH_NORMS.get(classes.original_class(module).forward)) is not None:
+        return Match(norm, [trace.same_forward(module)])
+    for path in trace.traces_of(module):
+        tested = (each for node, _ in path.conditions for each in trace.ancestors(node))
+        if any(operation_of(each) == "__call__" for each in tested):
+            continue
+        conditions = [trace.same_outcome(*each) for each in path.conditions]
+        if found := mlps.from_trace(path, module) or _layer_norm(path, module):
+            return Match(found[0], [*path.assumptions, *found[1]], conditions)
+        if written_out := _written_out_norm(path, module):
+            return Match(written_out, path.assumptions, conditions)
+    return None
+
+
+def _layer_norm(path: Trace, module: nn.Module) -> tuple[TorchNorm, list[Assumption]] | None:
+    """A subclass of `nn.LayerNorm` whose own forward makes the same call, as timm's does."""
+    call, names = path.output, ("normalized_shape", "weight", "bias", "eps")
+    effects = [node for node in path.graph.nodes if operation_of(node) in _NOT_IN_A_NORM]
+    if not isinstance(module, nn.LayerNorm) or call.target is not F.layer_norm or effects != [call]:
+        return None
+    given = dict(zip(("input", *names), call.args, strict=False)) | call.kwargs
+    assumptions = []
+    for name in names:
+        argument, own = given[name], getattr(module, name)
+        if isinstance(argument, fx.Node):
+            if (argument.op, argument.target) != ("get_attr", name):
+                return None
+        elif isinstance(own, Tensor) or argument != own:
+            return None
+        else:
+            assumptions.append(trace.same_attribute(name, own))
+    return (TorchNorm(centered=True), assumptions) if given["input"].op == "placeholder" else None
+
+
+def _written_out_norm(path: Trace, module: nn.Module) -> WrittenOutNorm | None:
+    if any(operation_of(node) in _NOT_IN_A_NORM for node in path.graph.nodes):
+        return None
+    formula = trace.ancestors(path.output)
+    names = {node.target for node in formula if node.op == "get_attr"}
+    operations = {operation_of(node) for node in formula if node.op.startswith("call")}
+    if len(names) != 1 or operations & trace.TESTS or not operations & {"mean", "sum"}:
+        return None
+    weight = getattr(module, name := str(names.pop()))
+    if not isinstance(weight, Tensor) or weight.dim() != 1 or weight.shape[0] == 0:
+        return None
+    width = weight.shape[0]
+    added = (arg for node in formula if operation_of(node) == "add" for arg in node.args)
+    candidates = [
+        WrittenOutNorm(name, epsilon, rounds_first, adds_one)
+        for epsilon in added
+        if isinstance(epsilon, float)
+        for rounds_first, adds_one in ((True, False), (False, False), (False, True))
+    ]
+    passing = (each for each in candidates if _passes_probe(each, path, width))
+    return on_a_new_thread(lambda: next(passing, None))
+
+
+def _passes_probe(norm: WrittenOutNorm, path: Trace, width: int) -> bool:
+    """These operations are smooth, so a formula that is not the norm differs almost anywhere."""
+    generator, epsilon = torch.Generator().manual_seed(0), float(norm.epsilon)
+    sizes = torch.tensor([abs(epsilon) ** 0.5, 1.0, 30.0])[:, None]  # One where epsilon matters.
+    for dtype, leading in zip(DTYPES, ((2, 2, 3), (max(2, 256 // width), 3), (3,)), strict=True):
+        x = ((torch.randn(*leading, width, generator=generator) + 0.3) * sizes).to(dtype)
+        weight = torch.randn(width, generator=generator).to(dtype)
+        normalized = F.rms_norm(x.float(), (width,), eps=epsilon)
+        factor = 1 + weight.float() if norm.adds_one else weight
+        expected = factor * (normalized.to(dtype) if norm.rounds_before_weight else normalized)
+        try:
+            actual = trace.evaluate(path.output, x, lambda _, weight=weight: weight)  # type: ignore[misc]
+        except (RuntimeError, TypeError, IndexError, AttributeError):
+            return False
+        if not isinstance(actual, Tensor) or (actual.dtype, actual.shape) != (dtype, x.shape):
+            return False
+        # Another order of rounding moves a quarter of the 16-bit results by a step.
+        differs = ~torch.isclose(actual, expected.to(dtype), rtol=1e-5, atol=0)
+        if differs.float().mean() > (0 if dtype == torch.float32 else 0.05):
+            return False
+    return True

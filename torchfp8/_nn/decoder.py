@@ -1,0 +1,98 @@
+"""A decoder layer's forward. docs/architecture.md draws it.
+
+Attention has too many variants to copy. So its projections and the rotary embedding run first, and
+its own code then runs on a stand-in, whose layers answer with those results.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchfp8._nn.mlp import mlp
+from torchfp8._nn.patterns import Attention, DecoderLayer, Mlp, bypassable_pattern
+from torchfp8._nn.rope import rotated_heads
+from torchfp8._nn.stand_in import StandIn, base_of_adapter
+from torchfp8._nn.sublayer import (
+    Around,
+    add_residual,
+    apart,
+    normalize,
+    project_input,
+    project_output,
+)
+from torchfp8._torch_compat import hooks_around
+
+# transformers records attention's weights with this, and never reads its input or first output.
+_RECORDER = "transformers.utils.output_capturing"
+
+
+def decoder_layer(
+    layer: Any, pattern: DecoderLayer, h: Tensor, arguments: dict[str, Any]
+) -> Tensor:
+    around = _around(layer, pattern.attention_norms)
+    if _takes_norms(layer.self_attn):
+        h, _ = layer.self_attn(hidden_states=h, float8_around=around, **arguments)
+    else:
+        x, residual = normalize(h, around)
+        h = add_residual(layer.self_attn(hidden_states=x, **arguments)[0], around, residual)
+
+    around = _around(layer, pattern.mlp_norms)
+    if isinstance(dense := bypassable_pattern(layer.mlp), Mlp) and not dense.idle:
+        return mlp(layer.mlp, dense, h, around)
+    x, residual = normalize(h, around)
+    output = layer.mlp(x)  # A mixture may return its router's scores too.
+    return add_residual(output[0] if isinstance(output, tuple) else output, around, residual)
+
+
+def attention(
+    module: Any, pattern: Attention, own_forward: Callable[..., Any], h: Tensor, **arguments: Any
+) -> Any:
+    around = arguments.pop("float8_around", None)
+    layers = [getattr(module, name) for name in pattern.projections]
+    state = getattr(base_of_adapter(layers[0]), "_float8", None)
+    outputs, residual = project_input(h, around, layers, state is not None and len(state.stack) > 0)
+
+    replaced: dict[str, Any] = {
+        "o_proj": lambda x: project_output(x, module.o_proj, around, residual)
+    }
+    heads, rest = None, pattern.after_rotation
+    if rest is not None and all(assumption(module) for assumption in rest.assumptions):
+        heads = rotated_heads(module, layers, outputs, arguments.get("position_embeddings"))
+    answers: list[Any]
+    if heads is None or rest is None:
+        answers = apart(outputs, layers)
+    else:
+        answers = heads if len(layers) == len(heads) else [_Packed(heads)]
+        own_forward = rest.forward
+        replaced.update(q_norm=_unchanged, k_norm=_unchanged)
+    del outputs  # With rotated heads, nothing needs their memory any more.
+    for name, answer in zip(pattern.projections, answers, strict=True):
+        replaced[name] = lambda _, answer=answer: answer
+    return own_forward(StandIn(module, replaced), h, **arguments)
+
+
+def _around(layer: nn.Module, names: tuple[str | None, str | None]) -> Around:
+    return Around(*[None if name is None else getattr(layer, name) for name in names])
+
+
+def _takes_norms(module: nn.Module) -> bool:
+    """A hook on it must see its usual input and output."""
+    match = getattr(module, "_float8_match", None)
+    if match is None or "forward" in module.__dict__ or not match.holds_for(module):
+        return False
+    return all(getattr(x, "__module__", None) == _RECORDER for x in list(hooks_around(module)))
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+class _Packed:
+    """Stands for the output of one projection, which attention slices into q, k and v."""
+
+    def __init__(self, heads: list[Tensor]) -> None:
+        self.heads = heads
+
+    def __getitem__(self, index: tuple[object, slice]) -> Tensor:
+        return self.heads[0 if index[1].start is None else 2 if index[1].stop is None else 1]

@@ -1,0 +1,66 @@
+"""Runs a module's own code, with some of its attributes replaced for that one call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchfp8._torch_compat import has_hooks
+
+_LORA = ("peft.tuners.lora.layer", "Linear")
+
+
+class StandIn:
+    """The module, but for `replaced`. The module is not changed, so no other call can tell."""
+
+    def __init__(self, module: nn.Module, replaced: dict[str, Any]) -> None:
+        object.__setattr__(self, "_float8_module", module)
+        for name, value in replaced.items():
+            object.__setattr__(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._float8_module, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        vars(self).pop(name, None)
+        setattr(self._float8_module, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return self._float8_module is getattr(other, "_float8_module", other)
+
+    def __hash__(self) -> int:
+        return hash(self._float8_module)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance` and `super()`."""
+        return type(self._float8_module)
+
+
+def runs_only_forward(module: nn.Module) -> bool:
+    """Whether a call of `module` runs its class's forward and no other code, so can be bypassed."""
+    return "forward" not in module.__dict__ and not has_hooks(module)
+
+
+def base_of_adapter(layer: Any) -> Any:
+    """The layer that `layer` is sure to call on its input, if it is PEFT's LoRA. Else `layer`."""
+    cls = type(layer)
+    if (cls.__module__, cls.__name__) != _LORA or not runs_only_forward(layer):
+        return layer
+    return layer if layer.merged else layer.base_layer  # It may unmerge on the way.
+
+
+def call_with_base(layer: Any, x: Tensor, base: Callable[[Tensor], Tensor]) -> Tensor:
+    """`layer(x)`, with `base` in the place of `base_of_adapter(layer)`."""
+    if (inner := base_of_adapter(layer)) is layer:
+        return base(x)
+    answering = Answering(inner, {"_float8_answer": lambda y: base(y) if y is x else inner(y)})
+    return type(layer).forward(StandIn(layer, {"base_layer": answering}), x)
+
+
+class Answering(StandIn):
+    """Stands in for a layer. `_float8_answer` takes its calls of one argument."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        is_usual = len(args) == 1 and not kwargs
+        return (self._float8_answer if is_usual else self._float8_module)(*args, **kwargs)
