@@ -33,7 +33,7 @@ bench: $(VENV)/.dev build
 # What the build and the demo need, at the versions that the tests use.
 $(VENV)/.base: requirements-dev.txt
 	test -x "$(bin)/python" || $(PYTHON) -m venv $(VENV)
-	"$(bin)/python" -m pip install -q -c $< torch cmake ninja pybind11 numpy matplotlib tqdm
+	"$(bin)/python" -m pip install -q -c $< torch cmake ninja pybind11 numpy matplotlib tqdm transformers
 	pwd > "$$("$(bin)/python" -c 'import site; print(site.getsitepackages()[0])')/torchfp8_checkout.pth"
 	touch $@
 

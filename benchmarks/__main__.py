@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    decoder,
     experts,
     finetuning,
     grouped_gemm,
@@ -46,6 +47,7 @@ SECTIONS = {
     "activation": producers.activation,
     "transposes": kernels.transposes,
     "host": layers.host,
+    "decoder": decoder.decoder,
     "traffic": traffic.traffic,
     "any-machine": portable.any_machine,
     "pretrained": pretrained.pretrained,
@@ -53,7 +55,15 @@ SECTIONS = {
 }
 DOWNLOADING = ("pretrained", "finetuning")
 USUAL_SECTIONS = [name for name in SECTIONS if name not in DOWNLOADING]
-SECTIONS_WITHOUT_CEILINGS = {"quantize", "transposes", "step", "experts", "traffic", *DOWNLOADING}
+SECTIONS_WITHOUT_CEILINGS = {
+    "quantize",
+    "transposes",
+    "step",
+    "experts",
+    "decoder",
+    "traffic",
+    *DOWNLOADING,
+}
 PEERS = (*PACKAGES, kernels.TORCH_GEMM, grouped_gemm.TORCH)
 
 

@@ -23,7 +23,7 @@ def training_step(name: str, rival: Rival, batches: Tensor) -> Step:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model.to(batches.device).train()
     if rival.library == OURS:
-        torchfp8.convert_to_float8(model, rival.recipe, fuse=rival.fuse, fuse_loss=rival.fuse)
+        torchfp8.convert_to_float8(model, rival.recipe, fuse_loss=rival.fuse)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
     def step(call: int) -> Tensor:

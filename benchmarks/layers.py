@@ -8,7 +8,7 @@ from benchmarks.floors import Ceilings, LinearShape
 from benchmarks.measure import Builder, Measurement, Pool, Race, peak_memory
 from benchmarks.rivals import OURS, Rival, builders_of, lineup, training_step
 from benchmarks.settings import Settings
-from examples.llama import Block, rotary_table
+from examples.stock_llama import Block
 
 LINEARS = "Linear, forward and backward"
 BLOCK = "Block, forward and backward"
@@ -67,12 +67,12 @@ def host(settings: Settings, ceilings: Ceilings) -> Iterator[Measurement]:
 
 
 def block(settings: Settings, ceilings: Ceilings) -> Iterator[Measurement]:
-    sizes, rivals = settings.sizes, lineup(settings, fuse=True)
+    sizes, rivals = settings.sizes, lineup(settings)
     with settings.device:
         module = Block(sizes.block).to(settings.dtype)
     shape = (sizes.sequences, sizes.length, sizes.block.dim)
-    rotary = rotary_table(sizes.block, sizes.length, settings.device).to(settings.dtype)
-    builders = step_builders(settings, module, rivals, Pool(settings, shape, shape), rotary)
+    pool = Pool(settings, shape, shape)
+    builders = step_builders(settings, module, rivals, pool, *module.tables(pool[0][0]))
 
     race, case = Race(settings, checked=True), "x".join(map(str, shape))
     for rival, result in zip(rivals, race.run(BLOCK, case, builders), strict=True):

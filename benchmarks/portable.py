@@ -145,7 +145,7 @@ def model_saved_bytes(family: str, rival: Rival, tokens: int) -> int:
     )
     model = AutoModelForCausalLM.from_config(config).bfloat16().train()
     if rival.fuse:
-        torchfp8.convert_to_float8(model, rival.recipe, fuse=True, fuse_loss=True)
+        torchfp8.convert_to_float8(model, rival.recipe, fuse_loss=True)
     else:
         model.model = converted(model.model, rival, emulate=True)  # All but the output head.
     text = torch.randint(config.vocab_size, (1, tokens))

@@ -29,7 +29,7 @@ TE_RECIPES = {
 class Rival:
     library: str = UNCONVERTED
     recipe: str | None = None
-    fuse: bool = False
+    fuse: bool = False  # Whether the loss is fused too, and any norm or MLP that stands alone.
     compiled: bool = False
 
     @property
@@ -67,13 +67,11 @@ def in_both_modes(*rivals: Rival) -> list[Rival]:
     ]
 
 
-def lineup(settings: Settings, *, fuse: bool = False) -> list[Rival]:
+def lineup(settings: Settings) -> list[Rival]:
     """Every rival, with the unconverted one first. That includes peers that cannot run here."""
     eager = [Rival()]
     for recipe in settings.recipes:
         eager.append(Rival(OURS, recipe))
-        if fuse:
-            eager.append(Rival(OURS, recipe, fuse=True))
         eager += [Rival(peer, recipe) for peer in PACKAGES if has_recipe(peer, recipe)]
     return in_both_modes(*eager)
 
@@ -89,7 +87,7 @@ def converted(module: nn.Module, rival: Rival, *, emulate: bool) -> nn.Module:
     module = copy.deepcopy(module, {id(p): p for p in module.parameters()})
     if rival.library == OURS:
         return torchfp8.convert_to_float8(
-            module, rival.recipe, filter_fn=lambda *_: True, fuse=rival.fuse
+            module, rival.recipe, filter_fn=lambda *_: True, fuse=rival.fuse or None
         )
     if rival.library == TORCHAO:
         return with_torchao(module, rival.recipe, emulate)

@@ -3,16 +3,16 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import torch
+from torch import nn
 
 import torchfp8
 from benchmarks.floors import Ceilings
 from benchmarks.measure import Measurement, Step, guarded, peak_bytes
-from benchmarks.rivals import OURS, Rival, compiled, converted
+from benchmarks.rivals import OURS, Rival, compiled
 from benchmarks.settings import Settings
-from examples.llama import Llama, next_token_loss
+from examples.stock_llama import language_model
 
 PEAK = "Training step, peak memory with weights, gradients and AdamW's state"
 PEAK_BEYOND_STATE = "Training step, peak memory beyond weights and AdamW's state"
@@ -20,15 +20,15 @@ LAYERS = 2
 VOCABULARY_PER_WIDTH = 2  # Llama-3-8B has about one width of vocabulary for each layer.
 
 
-def whole_step(settings: Settings, model: Llama, rival: Rival) -> tuple[Step, int]:
+def whole_step(settings: Settings, model: nn.Module, rival: Rival) -> tuple[Step, int]:
     """Forward, loss, backward and AdamW; and the bytes that stay between steps."""
     model = copy.deepcopy(model)
-    model.layers = converted(model.layers, rival, emulate=True)  # All but the output head.
+    if rival.library == OURS:
+        torchfp8.convert_to_float8(model, rival.recipe, fuse_loss=rival.fuse)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     shape = (settings.sizes.sequences, settings.sizes.length)
     tokens = torch.randint(model.config.vocab_size, shape, device=settings.device)
-    loss = partial(loss_of, fuses=rival.fuse)
-    loss = compiled(loss, settings.backend) if rival.compiled else loss
+    loss = compiled(loss_of, settings.backend) if rival.compiled else loss_of
 
     def step(_call: int) -> None:
         loss(model, tokens).backward()
@@ -40,17 +40,15 @@ def whole_step(settings: Settings, model: Llama, rival: Rival) -> tuple[Step, in
     return step, sum(x.nbytes for x in (*model.parameters(), *state))
 
 
-def loss_of(model: Llama, tokens: torch.Tensor, fuses: bool) -> torch.Tensor:
-    if fuses:
-        return torchfp8.linear_cross_entropy(model.features(tokens), model.output.weight, tokens)
-    return next_token_loss(model(tokens), tokens)
+def loss_of(model: nn.Module, tokens: torch.Tensor) -> torch.Tensor:
+    return model(tokens, labels=tokens).loss
 
 
 def step_memory(settings: Settings, _: Ceilings | None) -> Iterator[Measurement]:
     block = settings.sizes.block
     config = replace(block, n_layers=LAYERS, vocab_size=VOCABULARY_PER_WIDTH * block.dim)
     with settings.device:
-        model = Llama(config).bfloat16()
+        model = language_model(config).bfloat16()
     case = f"{LAYERS} layers of width {block.dim}, {settings.sizes.tokens} tokens, bf16"
     rivals = [Rival(), Rival(compiled=True)]
     for recipe in settings.recipes:

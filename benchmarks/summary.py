@@ -49,8 +49,7 @@ def cells(rows: list[Measurement], ours: Rival) -> Iterator[str]:
 def ratio_table(measurements: list[Measurement]) -> Iterator[str]:
     lines = []
     for subject, rows in subjects(measurements).items():
-        fuse = subject == SUBJECTS[layers.BLOCK]  # The target is the fused block's.
-        for ours in in_both_modes(*(Rival(OURS, recipe, fuse) for recipe in RECIPES)):
+        for ours in in_both_modes(*(Rival(OURS, recipe) for recipe in RECIPES)):
             time, *ratios = cells(rows, ours)
             if time:
                 lines.append((subject, ours.name.removeprefix(f"{OURS} "), time, *ratios))

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 import torch
 
-from benchmarks import experts, finetuning, kernels, layers, portable
+from benchmarks import decoder, experts, finetuning, kernels, layers, portable
 from benchmarks.measure import Measurement
 from benchmarks.rivals import OURS, TORCHAO, Rival
 from benchmarks.settings import Settings
@@ -93,12 +93,31 @@ def linear_targets(results: Results, settings: Settings) -> Iterator[Target]:
 
 
 def block_targets(results: Results, settings: Settings) -> Iterator[Target]:
-    modes = [Rival(OURS, name, True, mode) for name in settings.recipes for mode in (False, True)]
     peers = [Rival(TORCHAO, name, compiled=True) for name in settings.recipes]
-    best = results.fastest(layers.BLOCK, modes)
-    for rival, bound in ((Rival(compiled=True), 1.4), (results.fastest(layers.BLOCK, peers), 1.1)):
+    best = results.fastest(layers.BLOCK, [Rival(OURS, name) for name in settings.recipes])
+    for rival, bound in (
+        (Rival(compiled=True), 1.45),
+        (results.fastest(layers.BLOCK, peers), 1.15),
+    ):
         what = f"Block, {best.name}: speed over {rival.name}"
         yield Target(GPU, what, results.ratio(layers.BLOCK, rival, best), at_least=bound)
+
+
+def decoder_targets(results: Results, settings: Settings) -> Iterator[Target]:
+    for recipe, bounds in (("blockwise", (9.5, 10)), ("tensorwise", (11, 11))):
+        if recipe not in settings.recipes:
+            continue
+        ours = Rival(OURS, recipe)
+        moved = zip(decoder.FAMILIES, results.values(decoder.MOVED, ours), bounds, strict=True)
+        for family, size, bound in moved:
+            what = f"{family} block, {recipe}: GB around its GEMMs"
+            yield Target(ANY_MACHINE, what, size / 1e9, at_most=bound)
+        for what, value, bound in (
+            ("operators in a step", results.values(decoder.OPERATORS, ours)[0], 60),
+            ("saved bytes over bf16's", results.ratios(decoder.SAVED, ours, Rival())[0], 0.37),
+            ("time when tiny, over unconverted", results.ratio(decoder.HOST, ours, Rival()), 1),
+        ):
+            yield Target(ANY_MACHINE, f"llama block, {recipe}: {what}", value, at_most=bound)
 
 
 def expert_targets(results: Results) -> Iterator[Target]:
@@ -128,7 +147,7 @@ def any_machine_targets(results: Results) -> Iterator[Target]:
         yield Target(ANY_MACHINE, what, ratio, at_most=bound, eager_torchao=theirs)
     fused, peers = (results.ratios(portable.SAVED, x, Rival()) for x in (portable.FUSED, peer))
     for family, ratio, of_peer in zip(portable.FAMILIES, fused, peers, strict=False):
-        what = f"{family} with fuse and fuse_loss: saved bytes over bf16's"
+        what = f"{family} with fuse_loss: saved bytes over bf16's"
         bound = 0.42 if family == "llama" else 0.5
         yield Target(ANY_MACHINE, what, ratio, at_most=bound, eager_torchao=of_peer)
     for what, table in (("time", portable.GROWTH_TIME), ("peak memory", portable.GROWTH_MEMORY)):
@@ -144,6 +163,8 @@ def targets(measurements: list[Measurement], settings: Settings) -> Iterator[Tar
         yield from linear_targets(results, settings)
     if results.rows(layers.BLOCK):
         yield from block_targets(results, settings)
+    if results.rows(decoder.HOST):
+        yield from decoder_targets(results, settings)
     if results.rows(experts.LAYER):
         yield from expert_targets(results)
     if results.rows(portable.QUANTIZE):

@@ -1,4 +1,4 @@
-"""A plain Llama-style decoder. All that it says of FP8 is where layers may share a cast."""
+"""A decoder of one's own. All that it says of FP8 is where layers may share a cast."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class Config:
     n_kv_heads: int | None = None  # Fewer than n_heads gives grouped-query attention.
     rope_theta: float = 10_000.0
     norm_eps: float = 1e-5
-    n_experts: int | None = None  # With these, each feed-forward layer is a mixture.
+    n_experts: int | None = None  # For stock_llama.py, where each MLP is then a mixture.
 
     def __post_init__(self) -> None:
         if self.dim % (2 * self.n_heads):
@@ -108,36 +108,13 @@ class Experts(nn.Module):
         return self.multiply(F.silu(gate) * up, self.down, offsets)
 
 
-class Mixture(nn.Module):
-    """A token's experts together are as wide as a FeedForward."""
-
-    def __init__(self, config: Config, count: int) -> None:
-        super().__init__()
-        self.router = nn.Linear(config.dim, count, bias=False)
-        self.experts = Experts(count, config.dim, config.hidden_dim // EXPERTS_PER_TOKEN)
-
-    def forward(self, x: Tensor) -> Tensor:
-        tokens = x.flatten(0, -2)
-        logits = self.router(tokens)
-        scores, chosen = logits.topk(EXPERTS_PER_TOKEN)
-        experts, order = chosen.flatten().sort(stable=True)
-        each = torch.arange(logits.shape[1], device=x.device)
-        offsets = torch.searchsorted(experts, each, right=True, out_int32=True)
-        # Autocast does not reach the grouped GEMM, so the rows take the logits' dtype.
-        rows = self.experts(tokens.to(logits.dtype)[order // EXPERTS_PER_TOKEN], offsets)
-        rows = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, scores.shape)
-        return (rows * scores.softmax(-1).unsqueeze(-1)).sum(1).view_as(x)
-
-
-@torchfp8.allow_shared_casts
 class Block(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(config.dim, eps=config.norm_eps)
         self.attention = Attention(config)
         self.ffn_norm = nn.RMSNorm(config.dim, eps=config.norm_eps)
-        count = config.n_experts
-        self.feed_forward = Mixture(config, count) if count else FeedForward(config)
+        self.feed_forward = FeedForward(config)
 
     def forward(self, x: Tensor, rotary: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x), rotary)
@@ -163,19 +140,13 @@ class Llama(nn.Module):
                 nn.init.normal_(module.weight, std=0.02)
             elif isinstance(module, nn.RMSNorm):
                 nn.init.ones_(module.weight)
-            elif isinstance(module, Experts):
-                module.reset_parameters()
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.output(self.features(tokens))
-
-    def features(self, tokens: Tensor) -> Tensor:
-        """What the output head takes."""
         rotary = rotary_table(self.config, tokens.shape[1], tokens.device)
         x = self.tok_embeddings(tokens)
         for layer in self.layers:
             x = layer(x, rotary)
-        return self.norm(x)
+        return self.output(self.norm(x))
 
 
 def next_token_loss(logits: Tensor, targets: Tensor) -> Tensor:

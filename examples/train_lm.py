@@ -1,4 +1,4 @@
-"""Trains a small Llama-style model on text, unconverted and in FP8, and compares the runs."""
+"""Trains transformers' Llama, small, on text, unconverted and in FP8, and compares the runs."""
 
 import argparse
 import json
@@ -11,11 +11,12 @@ from statistics import fmean
 
 import torch
 from corpus import Corpus, CorpusError, read_text
-from llama import Config, Llama, next_token_loss
+from llama import Config
 from options import PRESETS, TEXT_HELP, UNCONVERTED, positive
 from saved_bytes import saved_bytes
 from setups import LOSS_SETUPS, SETUPS, Setup, learning_rate_share
-from torch import Tensor
+from stock_llama import language_model
+from torch import Tensor, nn
 from tqdm import tqdm
 
 import torchfp8
@@ -34,19 +35,13 @@ class Run:
     curve: list[tuple[int, float]]  # A step, and the mean training loss since the last point.
 
 
-def build_model(config: Config, recipe: str, fuse: bool, device: torch.device) -> Llama:
+def build_model(config: Config, recipe: str, fuse: bool, device: torch.device) -> nn.Module:
     with device:
-        model = Llama(config)
+        model = language_model(config)
     if recipe != UNCONVERTED:
-        # This call is all that FP8 takes. The filter keeps the head and routers in high precision,
-        # and takes every other layer, even those of the CPU's model, too small to gain speed.
         torchfp8.convert_to_float8(
-            model,
-            recipe,
-            filter_fn=lambda _, name: not name.endswith(("output", "router")),
-            fuse=fuse,
-            experts=True,
-        )
+            model, recipe, fuse_loss=fuse, experts=True
+        )  # All that it takes.
     return model
 
 
@@ -55,11 +50,8 @@ def mixed_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
 
 
-def training_loss(model: Llama, inputs: Tensor, targets: Tensor, fuse: bool) -> Tensor:
-    """The fused loss is what `fuse_loss=True` gives a model of transformers."""
-    if fuse:
-        return torchfp8.linear_cross_entropy(model.features(inputs), model.output.weight, targets)
-    return next_token_loss(model(inputs), targets)
+def loss_of(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+    return model(inputs, labels=targets, shift_labels=targets.contiguous()).loss
 
 
 def clock(device: torch.device) -> float:
@@ -69,11 +61,12 @@ def clock(device: torch.device) -> float:
 
 
 @torch.no_grad()
-def validate(model: Llama, corpus: Corpus, sequences: int, device: torch.device) -> float:
+def validate(model: nn.Module, corpus: Corpus, sequences: int, device: torch.device) -> float:
+    model.eval()
     total, tokens = 0.0, 0
     for inputs, targets in corpus.validation_batches(sequences, device):
         with mixed_precision(device):
-            total += next_token_loss(model(inputs), targets).item() * targets.numel()
+            total += loss_of(model, inputs, targets).item() * targets.numel()
         tokens += targets.numel()
     return total / tokens
 
@@ -98,7 +91,7 @@ def train(
             start = clock(device)
         inputs, targets = next(batches)
         with mixed_precision(device):
-            loss = training_loss(model, inputs, targets, fuse and recipe != UNCONVERTED)
+            loss = loss_of(model, inputs, targets)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -163,7 +156,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--recipe", nargs="+", choices=(*PRESETS, "all"), default=["tensorwise"])
     add("--seeds", type=positive, default=1, metavar="N", help="average over seeds 0 to N-1")
     add("--steps", type=positive, help=", ".join(f"{s.steps} on {d}" for d, s in SETUPS.items()))
-    add("--fuse", action="store_true", help="also fuse the norms, the MLPs and the loss")
+    add("--fuse", action="store_true", help="also fuse the loss")
     add("--experts", type=int, choices=(4, 8, 16, 32), help="train a mixture of this many experts")
     add("--device", choices=SETUPS, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--out", type=Path, default=Path("out/demo"), metavar="DIR", help="default: %(default)s")

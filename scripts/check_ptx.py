@@ -58,6 +58,9 @@ BULK = (
     Bulk("dequantize_kernel<*>", 256, loads=16, stores=32, needs=DECODES),
     Bulk("norm_kernel<*>", 256, loads=64, stores=64, loops=True),
     Bulk("norm_backward_kernel<*>", 512, loads=32, stores=16, loops=True),
+    Bulk("rope_kernel<*, 0>", 256, loads=32, stores=32, loops=True),
+    Bulk("rope_kernel<*, 1>", 256, loads=32, stores=32, loops=True),
+    Bulk("rope_kernel<*, 2>", 256, loads=64, stores=32, loops=True),
     Bulk(
         "activation_amax_kernel<*, false>",
         256,

@@ -32,16 +32,6 @@ def test_backward_pass_id():
     assert [x is None for x in seen_by(compat.backward_pass_id, checkpointed)] == [True, False]
 
 
-def test_run_as_late_as():
-    x, order = torch.ones(1, requires_grad=True), []
-    results = [x * index for index in range(3)]
-    for index, result in enumerate(results):
-        result.grad_fn.register_prehook(lambda _, index=index: order.append(index))
-    compat.run_as_late_as(results[2].grad_fn, results[0].grad_fn)
-    sum(results).backward()
-    assert order[0] == 1
-
-
 def test_call_as_backward_ends():
     x, grads = torch.ones(1, requires_grad=True), []
     y = 2 * x
@@ -105,6 +95,8 @@ def test_hooks_around_knows_every_kind():
     ):
         with register(print):
             assert list(compat.hooks_around(module)) == [print]
+            assert compat.has_hooks(module)
+        assert not compat.has_hooks(module)
 
 
 def test_remove_forward_hook():

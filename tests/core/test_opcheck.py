@@ -38,7 +38,11 @@ def samples(device):
     for recipe in ("tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8"):
         yield "linear", recipe, (*layer(), recipe)
     yield "_linear", "delayed", (*layer(), Recipe.delayed().text, step, pending, False)
-    yield "_cast_ahead", "", (x, TENSOR, ROW, 0, None, None)
+    yield "_cast_ahead", "", ([x], TENSOR, ROW, 0, None, None)
+    yield "_stack_amax_candidates", "", ([x[0], x[1]],)
+    yield "_stack_line_amax", "", ([x[0], x[1]],)
+    yield "_stack_quantize", "", ([x[0], x[1]], TENSOR, ROW)
+    yield "_scaled_addmm", "", (random(21, 21), *fp8(21, TENSOR), *fp8(21, TENSOR))
     labels = torch.arange(18, device=device).view(2, 9)
     yield "_linear_cross_entropy", "", (*layer()[:2], labels)
     yield "_amax_candidates", "", (x, step, 1)
@@ -96,12 +100,13 @@ def test_opcheck(device, case):
 def test_every_operator_has_a_sample():
     registered = torch._C._dispatch_get_all_op_names()
     names = {name.split("::")[1] for name in registered if name.startswith("torchfp8::")}
-    # tests/fusion and test_loss.py check the first five. The rest need ranks, and
+    # tests/fusion and test_loss.py check the first six. The rest need ranks, and
     # tests/distributed compiles them.
     elsewhere = (
         "_norm",
         "_activation",
-        "_mlp",
+        "_block",
+        "_rope",
         "_add_scaled_mm",
         "_loss_in_chunks",
         "_share_after_backward",

@@ -12,7 +12,8 @@ namespace {
 
 using reference::Approximation;
 
-constexpr std::array kActivations{Activation::kSilu, Activation::kGelu, Activation::kGeluTanh};
+constexpr std::array kActivations{Activation::kSilu, Activation::kGelu, Activation::kGeluTanh,
+                                  Activation::kSquaredRelu};
 enum class Layout : uint8_t { kGated, kPlain, kPacked };
 
 struct Case {
@@ -271,7 +272,11 @@ TEST_CASE("activations are right for gates of any size, infinity and NaN", "[act
   gates.at(0, 0) = -1e30F;
   gates.at(0, 1) = 1e30F;
   gates.at(0, 2) = 1e-30F;
-  for (const Activation activation : kActivations) {
+  Values with_nan = random_values(4, 32, Dtype::kBFloat16);
+  with_nan.at(2, 17) = -NAN;
+  check_activation({.gate = with_nan, .activation = Activation::kSquaredRelu, .saves_fp8 = false});
+  for (const Activation activation :
+       {Activation::kSilu, Activation::kGelu, Activation::kGeluTanh}) {
     check_activation({gates, Dtype::kFloat32, activation, Layout::kGated, {}, false});
     for (const float special : {NAN, HUGE_VALF, -HUGE_VALF}) {
       CAPTURE(special);

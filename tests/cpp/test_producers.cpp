@@ -25,10 +25,14 @@ class Output {
   void* data() const { return data_.data(); }
   AmaxReport report() const { return {.candidates = candidates_.data(), .lines = lines_.data()}; }
 
+  Values read() const {
+    return {shape_.rows, shape_.columns, reference::unpack(data_.read(), shape_.dtype)};
+  }
+
   // The amaxes must be exactly those of the values as they were stored.
   void check(const char* name, const Approximation& expected) const {
     CAPTURE(name);
-    const Values stored{shape_.rows, shape_.columns, reference::unpack(data_.read(), shape_.dtype)};
+    const Values stored = read();
     CHECK(difference(stored.elements, expected.values, expected.bounds) == "");
     if (candidates_.size() > 0) {
       CHECK(difference(Floats{reference::amax(candidates_.read())},
@@ -71,12 +75,12 @@ void check_norm(const reference::Norm& norm, Report report, Dtype parameter_dtyp
     const Buffer<uint8_t> bias(backend, reference::pack(norm.bias, parameter_dtype));
     const Buffer<RowStatistics> statistics(backend, norm.x.rows);
     const Output y(backend, x.matrix, report);
+    const Affine affine{
+        {weight.data(), parameter_dtype}, {bias.data(), parameter_dtype}, norm.normalized_dtype};
     backend.kernels->norm({.x = x.matrix,
-                           .weight = {weight.data(), parameter_dtype},
-                           .bias = {bias.data(), parameter_dtype},
+                           .affine = affine,
                            .epsilon = norm.epsilon,
                            .centered = norm.centered,
-                           .normalized_dtype = norm.normalized_dtype,
                            .y = y.data(),
                            .statistics = statistics.data(),
                            .report = y.report()});
@@ -114,6 +118,32 @@ reference::Norm random_norm(Extent shape, Dtype dtype, bool centered) {
           .dtype = dtype};
 }
 
+// A norm's inputs and statistics in a backend's memory.
+struct NormRun {
+  NormRun(const Backend& backend, const reference::Norm& given)
+      : norm(given),
+        x(backend, norm.x, norm.dtype),
+        weight(backend, reference::pack(norm.weight, norm.dtype)),
+        bias(backend, reference::pack(norm.bias, norm.dtype)),
+        statistics(backend, norm.x.rows) {}
+
+  NormJob job(void* y) const {
+    return {
+        .x = x.matrix,
+        .affine = {{weight.data(), norm.dtype}, {bias.data(), norm.dtype}, norm.normalized_dtype},
+        .epsilon = norm.epsilon,
+        .centered = norm.centered,
+        .y = y,
+        .statistics = statistics.data()};
+  }
+
+  reference::Norm norm;
+  Stored x;
+  Buffer<uint8_t> weight;
+  Buffer<uint8_t> bias;
+  Buffer<RowStatistics> statistics;
+};
+
 }  // namespace
 
 TEST_CASE("norms match their definition on ragged shapes", "[producers][short]") {
@@ -127,6 +157,77 @@ TEST_CASE("norms match their definition on ragged shapes", "[producers][short]")
       }
     }
     ++turn;
+  }
+}
+
+TEST_CASE("a norm adds a residual, and its gradient", "[producers][short]") {
+  for (const Dtype dtype : kDtypes) {
+    const reference::Norm norm = random_norm({11, 520}, dtype, false);
+    const Values other = random_values(11, 520, dtype, 4);
+    const Values grad = random_values(11, 520, dtype, 5);
+    const auto plus_other = [&](Approximation sum) {
+      for (size_t i = 0; i < sum.values.size(); ++i) {
+        sum.values[i] += other.elements[i];
+        sum.bounds[i] += 2 * rounding_error(dtype) * std::abs(sum.values[i]);
+      }
+      return sum;
+    };
+    for (const Backend& backend : backends()) {
+      CAPTURE(backend.name, dtype);
+      const NormRun run(backend, norm);
+      const Stored residual(backend, other, dtype);
+      const Output y(backend, run.x.matrix);
+      NormJob job = run.job(y.data());
+      job.residual = residual.matrix.data;
+      backend.kernels->norm(job);
+      y.check("y", plus_other(norm.forward()));
+
+      const Stored grad_y(backend, grad, dtype);
+      backend.kernels->norm_backward({.x = job.x,
+                                      .grad_y = grad_y.matrix.data,
+                                      .weight = job.affine.weight,
+                                      .statistics = job.statistics,
+                                      .grad_x = y.data(),
+                                      .grad_residual = job.residual});
+      y.check("grad_x", plus_other(norm.backward(grad).x));
+    }
+  }
+}
+
+TEST_CASE("a cast with a norm's statistics is the cast of its output", "[producers][short]") {
+  size_t turn = 0;
+  for (const Tile tile : kTiles) {
+    const Dtype dtype = kDtypes[turn++ % kDtypes.size()];
+    reference::Norm norm = random_norm({133, 136}, dtype, turn % 2 == 0);
+    norm.normalized_dtype = dtype;
+    const Scaling scaling{.tile = tile, .rounding = Rounding::kE8M0};
+    for (const Backend& backend : backends()) {
+      CAPTURE(backend.name, dtype, tile.rows, tile.columns);
+      const NormRun run(backend, norm);
+      const Output y(backend, run.x.matrix);
+      backend.kernels->norm(run.job(y.data()));
+      const Values values = y.read();
+      const auto expected = reference::quantize(values, scaling);
+
+      const Output measured(backend, run.x.matrix,
+                            tile.is_tensor() ? Report::kTensor : Report::kLines);
+      NormJob job = run.job(nullptr);
+      job.report = measured.report();
+      backend.kernels->norm(job);
+      const Buffer<uint8_t> data(backend, std::ssize(expected.data));
+      const Buffer<uint8_t> scale(backend, std::ssize(expected.scale));
+      const float* amax = tile.is_tensor() ? job.report.candidates : job.report.lines;
+      backend.kernels->quantize({.x = job.x,
+                                 .rows = {.scaling = scaling,
+                                          .amax = tile.spans_axis() ? amax : nullptr,
+                                          .candidates = kAmaxCandidates,
+                                          .data = data.data(),
+                                          .scale = scale.data()},
+                                 .statistics = job.statistics,
+                                 .affine = job.affine});
+      CHECK(difference(data.read(), expected.data) == "");
+      CHECK(difference(scale.read(), expected.scale) == "");
+    }
   }
 }
 

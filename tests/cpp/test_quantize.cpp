@@ -94,6 +94,31 @@ TEST_CASE("every scaling gives the reference's bytes on ragged shapes", "[quanti
   }
 }
 
+TEST_CASE("bands give the bytes of their whole matrix", "[quantize][short]") {
+  const Values x = random_values(300, 136, Dtype::kBFloat16);
+  for (const Tile tile : kTiles) {
+    const Scaling scaling{.tile = tile, .rounding = Rounding::kE8M0};
+    for (const Backend& backend : backends()) {
+      CAPTURE(backend.name);
+      const Side rows(backend, reference::quantize(x, scaling), amax_to_supply(x, scaling));
+      const Side columns(backend, reference::quantize(x.transposed(), scaling),
+                         amax_to_supply(x.transposed(), scaling));
+      for (const auto& [first, end] : {std::pair<int64_t, int64_t>{0, 128}, {128, 300}}) {
+        const Floats own(x.elements.begin() + (first * x.columns),
+                         x.elements.begin() + (end * x.columns));
+        const Stored band(backend, {end - first, x.columns, own}, Dtype::kBFloat16);
+        backend.kernels->quantize({.x = band.matrix,
+                                   .rows = rows.orientation(),
+                                   .columns = columns.orientation(),
+                                   .rows_above = first,
+                                   .rows_below = x.rows - end});
+      }
+      rows.check("rows");
+      columns.check("columns");
+    }
+  }
+}
+
 TEST_CASE("any strides give the same bytes", "[quantize][short]") {
   for (const Storage storage : kStorages) {
     for (const Dtype dtype : kDtypes) {

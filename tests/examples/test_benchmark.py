@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks import (
+    decoder,
     experts,
     grouped_gemm,
     kernels,
@@ -91,7 +92,7 @@ def test_the_other_sections_give_tables_json_and_a_plot(device, tmp_path):
         tmp_path, device, "--recipe", "tensorwise", "--section", *sections, plot=True
     )
     assert status == 0
-    assert "torchfp8 tensorwise fused compiled" in rivals_of(results, layers.BLOCK_MEMORY)
+    assert "torchfp8 tensorwise compiled" in rivals_of(results, layers.BLOCK_MEMORY)
     assert [row for row in results["measurements"] if row["error"]] == []
     assert all(row["floor"] > 0 for row in results["measurements"] if row["unit"] == "s")
     assert list(results["break_even_widths"]) == ["tensorwise"]
@@ -170,15 +171,24 @@ def test_a_fused_model_saves_what_the_docs_say(family, bound):
     assert fused <= bound * plain
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "delayed", "blockwise", "mxfp8"])
-def test_an_mlps_bytes_are_those_that_the_harness_counts(recipe):
-    """tests/cpp/operators/test_operators.cpp counts each kernel's bytes for an element."""
-    sizes, measures = settings.SIZES["full"], recipe in ("tensorwise", "rowwise")
-    hidden, outer = sizes.tokens * sizes.block.hidden_dim, sizes.tokens * sizes.block.dim
-    weights = 3 * sizes.block.dim * sizes.block.hidden_dim
-    bulk = (16 + 8 * measures) * hidden + (10 + 4 * measures) * outer + (6 + 2 * measures) * weights
-    counted = traffic.count_mlp(sizes, Rival("torchfp8", recipe, fuse=True))
-    assert bulk <= counted <= min(1.02 * bulk, 8.2e9 if measures else 5.8e9)  # The rest is scales.
+@pytest.mark.parametrize(
+    ("family", "recipe", "gigabytes"),
+    [("llama", "blockwise", 9.5), ("qwen3", "blockwise", 10), ("llama", "tensorwise", 11)],
+)
+def test_a_block_moves_calls_and_saves_no_more_than_its_targets(family, recipe, gigabytes):
+    sizes = settings.SIZES["full"]
+    ours, plain = (decoder.count(sizes, x, family) for x in (Rival("torchfp8", recipe), Rival()))
+    # The activation and the weights' casts alone move this much, by tests/cpp/operators.
+    least = 16 * sizes.tokens * sizes.block.hidden_dim + 6 * 218e6
+    assert least < ours.moved <= gigabytes * 1e9
+    assert ours.operators <= 60
+    assert ours.saved <= 0.37 * plain.saved
+
+
+def test_the_decoder_section_gives_every_target(tmp_path):
+    status, results = run(tmp_path, "cpu", "--section", "decoder", "--recipe", "tensorwise")
+    assert status == 0
+    assert [target["verdict"] for target in results["targets"]] == ["not judged"] * 5
 
 
 def test_a_fused_step_peaks_lower():
@@ -306,9 +316,13 @@ def test_fp8_pays_from_where_it_keeps_winning():
 def test_traffic_counts_a_compiled_blocks_operators(device):
     rival = Rival(rivals.OURS, "blockwise", compiled=True)
     costs = traffic.count_block(SMOKE.sizes, rival, torch.device(device))
-    assert costs["torchfp8::scaled_mm"].launches == 7 * 3
-    assert 0 < costs["torchfp8::quantize"].launches <= 7 * 4
-    assert costs[traffic.GENERATED].bytes > 0
+    # k and v are too narrow here for whole tiles, so they are GEMMs of their own.
+    assert (
+        costs["torchfp8::scaled_mm"].launches + costs["torchfp8::_scaled_addmm"].launches == 7 * 3
+    )
+    eager = decoder.count(SMOKE.sizes, Rival(rivals.OURS, "blockwise"))
+    around = [x.bytes for name, x in costs.items() if "mm" not in name and "attention" not in name]
+    assert 0.9 * eager.moved < sum(around) <= eager.moved
 
 
 @pytest.mark.parametrize(

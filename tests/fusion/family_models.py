@@ -9,11 +9,10 @@ import transformers
 from torchfp8._conversion.families import FAMILIES
 
 FUSED_FAMILIES = [name for name, row in FAMILIES.items() if any(x is not None for x in row[:4])]
+ONE_OF_EACH_ROW = [*{repr(FAMILIES[x][:4]): x for x in reversed(FUSED_FAMILIES)}.values(), "qwen3"]
 # The language models inside these have model types of their own.
-TEXT_TYPES = {
-    name: f"{name}_text"
-    for name in "gemma3 llama4 qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe".split()
-}
+MULTIMODAL = ("gemma3", "llama4", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+TEXT_TYPES = {name: f"{name}_text" for name in (*MULTIMODAL, "qwen3_5", "qwen3_5_moe")}
 SIZES = {
     "vocab_size": 64,
     "hidden_size": 64,
@@ -29,7 +28,9 @@ SIZES = {
 }
 EXPERTS = {
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 2),
-    **dict.fromkeys(("num_experts_per_tok", "moe_k"), 2),  # All, so that no noise changes the choice.
+    **dict.fromkeys(
+        ("num_experts_per_tok", "moe_k"), 2
+    ),  # All, so that no noise changes the choice.
     **dict.fromkeys(("n_group", "topk_group"), 1),
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 32),
     **dict.fromkeys(("first_k_dense_replace", "moe_layer_start_index"), 0),

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchfp8
 
+HIGH_PRECISION = torchfp8.Recipe(None, None, None)
 PRESETS = ["tensorwise", "rowwise", "rowwise_with_gw_hp", "delayed", "blockwise", "mxfp8"]
 
 
@@ -95,6 +96,18 @@ def assert_identical(actual, expected):
 def largest_error(actual, expected):
     pairs = zip(actual, expected, strict=True)
     return max(((a.double() - e.double()).norm() / e.double().norm()).item() for a, e in pairs)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.results = [], []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func._schema.name.partition("::")[2])
+        result = func(*args, **(kwargs or {}))
+        self.results += result if isinstance(result, list | tuple) else [result]
+        return result
 
 
 class Reads(TorchDispatchMode):

@@ -10,7 +10,12 @@ from fusion_support import assert_identical, largest_error
 import torchfp8  # noqa: F401  It registers the operators.
 
 ops = torch.ops.torchfp8
-FUNCTIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
+FUNCTIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu2": lambda x: F.relu(x).square(),
+}
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 SCALINGS = ["e5m2/0x0/none", "e4m3/1x0/pow2", "e4m3/1x128/pow2", "e4m3/1x32/e8m0"]
 

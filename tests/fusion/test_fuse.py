@@ -73,22 +73,14 @@ def test_reported_amaxes_give_the_results_of_measured_ones(device, recipe):
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
 @pytest.mark.parametrize("fuse", [False, True])
-def test_no_pass_measures_what_a_producer_wrote(device, recipe, fuse):
+def test_no_pass_measures_what_the_activation_wrote(device, recipe, fuse):
     model = converted(Block().to(device), recipe, fuse=fuse)
     with Reads() as forward:
         output = model(torch.randn(SHAPE, device=device))
     with Reads() as backward:
         output.sum().backward()
     passes = forward.amaxes[SHAPE], forward.amaxes[HIDDEN], backward.amaxes[HIDDEN]
-    assert passes == ((0, 0, 0) if fuse else (2, 1, 2))
-
-
-def test_a_norm_at_the_end_of_a_module_feeds_the_next_module(device):
-    stage = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32))
-    model = converted(nn.Sequential(stage, copy.deepcopy(stage)).to(device), fuse=True)
-    with Reads() as reads:
-        model(torch.randn(SHAPE, device=device))
-    assert reads.amaxes[SHAPE] == 1
+    assert passes == ((2, 0, 0) if fuse else (2, 1, 2))
 
 
 def scale_in_place(module, args, output):

@@ -5,9 +5,17 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from fusion_support import PRESETS, Mlp, assert_identical, converted, largest_error, results
+from fusion_support import (
+    HIGH_PRECISION,
+    PRESETS,
+    Mlp,
+    Operators,
+    assert_identical,
+    converted,
+    largest_error,
+    results,
+)
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -16,7 +24,6 @@ from examples.saved_bytes import saved_bytes
 
 ops = torch.ops.torchfp8
 SHAPE = (3, 16, 32)
-HIGH_PRECISION = torchfp8.Recipe(None, None, None)
 # Saving in e4m3 moves a gradient by about what one more cast would.
 SAVED_IN_FP8 = 0.1
 
@@ -48,20 +55,11 @@ class Plain(nn.Module):
 KINDS = {"gated": Mlp, "packed": Packed, "ragged": lambda: Packed(hidden=40), "plain": Plain}
 
 
-class Operators(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names, self.results = [], []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names.append(func._schema.name.partition("::")[2])
-        result = func(*args, **(kwargs or {}))
-        self.results += result if isinstance(result, list | tuple) else [result]
-        return result
-
-
 def is_one_function(output):
-    return "Float8Mlp" in output.grad_fn.name()
+    """Whether one node has the weights of several layers."""
+    leaves = (getattr(node, "variable", None) for node, _ in output.grad_fn.next_functions)
+    matrices = sum(x is not None and x.dim() == 2 for x in leaves)
+    return "Float8Block" in output.grad_fn.name() and matrices > 1
 
 
 def hooked(model):
@@ -102,7 +100,7 @@ def test_saving_in_fp8_barely_moves_the_gradients(device, kind):
 
 @pytest.mark.parametrize(
     ("recipe", "hook", "of_input", "of_hidden"),
-    [("tensorwise", False, 1, 2), ("tensorwise", True, 2, 3), ("rowwise_with_gw_hp", False, 2, 4)],
+    [("tensorwise", False, 1, 2), ("tensorwise", True, 1, 3), ("rowwise_with_gw_hp", False, 2, 4)],
 )
 def test_the_bytes_that_it_saves(device, recipe, hook, of_input, of_hidden):
     model = converted(Mlp(128, 512).to(device, torch.bfloat16), recipe, fuse=True)
@@ -117,7 +115,7 @@ def test_only_gemms_write_anything_of_the_hidden_size_in_high_precision(device):
         model(torch.randn(SHAPE, device=device, requires_grad=True)).sum().backward()
     hidden = [x for x in seen.results if torch.is_tensor(x) and x.shape == (3, 16, 80)]
     assert len(hidden) == 3  # Gate, up, and the hidden activation's gradient.
-    assert (seen.names.count("scaled_mm"), seen.names.count("_add_scaled_mm")) == (8, 1)
+    assert (seen.names.count("scaled_mm"), seen.names.count("_scaled_addmm")) == (8, 1)
     assert not {"add", "add_"} & set(seen.names)
 
 
@@ -150,7 +148,7 @@ def test_weights_that_are_already_fp8(device, tile):
 def test_stored_weights(device, recipe):
     model, x = Mlp(128, 128).to(device).requires_grad_(False), torch.randn(5, 128, device=device)
     whole, apart = (converted(model, recipe, fuse=True, store_frozen=True) for _ in range(2))
-    assert is_one_function(whole(x.requires_grad_()))
+    assert whole(x.requires_grad_()).grad_fn.next_functions[0][0].variable is x
     assert largest_error(results(whole, x), results(hooked(apart), x)) < 1e-5
 
 
@@ -234,7 +232,7 @@ def test_a_compiled_mlp_notices_patches_and_hooks(monkeypatch):
     for change in changes:
         change()
         assert_identical(compiled(x), model(x))
-    assert ["torchfp8._mlp" in graph.code for graph in graphs] == [True, False, False, False]
+    assert ["torchfp8._block" in graph.code for graph in graphs] == [True, False, False, False]
 
 
 class OwnLayerNorm(nn.LayerNorm):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fusion_support import (
+    HIGH_PRECISION,
     Mlp,
     Reads,
     WrittenOutNorm,
@@ -21,11 +22,10 @@ from torch import nn, rsqrt
 from torch.nn.functional import silu
 
 import torchfp8
-from torchfp8._conversion import known_code
-from torchfp8._conversion.fusion import patterns
+from torchfp8._conversion import families
+from torchfp8._conversion.fusion import recognition
 
 SHAPE = (3, 16, 32)
-HIGH_PRECISION = torchfp8.Recipe(None, None, None)
 LOG, CALLS = [], 0
 
 
@@ -258,7 +258,8 @@ def test_a_norm_is_recognised_among_fake_tensors():
 @pytest.fixture(scope="module")
 def known_classes():
     pytest.importorskip("transformers")
-    modules = map(importlib.import_module, sorted(known_code.MODELLING_FILES))
+    names = (f"transformers.models.{x}.modeling_{x}" for x in families.FAMILIES)
+    modules = map(importlib.import_module, names)
     return [
         cls
         for module in modules
@@ -269,36 +270,30 @@ def known_classes():
 
 def test_the_known_forwards_of_transformers_make_no_unseen_write(known_classes):
     escapes = re.compile(r"\.data\b|data_ptr|\.numpy\(|\bdist\.|distributed\.|_storage\(")
-    methods = {x for cls in known_classes for x in vars(cls).values() if inspect.isfunction(x)}
+    methods = {
+        x
+        for cls in filter(families.shares_casts, known_classes)
+        for x in vars(cls).values()
+        if inspect.isfunction(x)
+    }
     running = [x for x in methods if not re.search("init|resize|tie_", x.__name__)]
-    assert len(running) > 500
+    assert len(running) > 150
     assert [x.__qualname__ for x in running if escapes.search(inspect.getsource(x))] == []
 
 
-def test_the_table_of_patterns_agrees_with_the_traces(known_classes):
-    import transformers
-
-    config = transformers.LlamaConfig(hidden_size=32, intermediate_size=48, num_attention_heads=2)
-    config.moe_intermediate_size, config.hidden_activation = 48, "gelu_pytorch_tanh"
-    tabled = [cls for cls in known_classes if cls.__name__ in patterns.TABLE]
-    assert {cls.__name__ for cls in tabled} == patterns.TABLE.keys()
-    for cls in tabled:
-        expected = patterns.TABLE[cls.__name__]
-        if isinstance(expected, patterns.Mlp):
-            settings = {"Qwen2MoeMLP": (config, 48), "GPT2MLP": (48, transformers.GPT2Config())}
-            module = cls(*settings.get(cls.__name__, (config,)))
-            expected = patterns.recognise(module).pattern
-        else:
-            module, expected = cls(32, 0.25), expected._replace(epsilon=0.25)
-        assert patterns.recognise_by_trace(module).pattern == expected, cls
+def test_the_tables_norms_round_as_their_traces_do(known_classes):
+    norms = [x for x in known_classes if x.__name__.endswith("RMSNorm") and families.pattern_of(x)]
+    assert len(norms) > 30
+    for cls in norms:
+        expected = families.pattern_of(cls)._replace(epsilon=0.25)
+        assert recognition.by_trace(cls(32, eps=0.25)).pattern == expected, cls
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "delayed"])
 @pytest.mark.parametrize(
     ("family", "casts_saved"),
     [("llama", 3), ("qwen3", 3), ("gemma2", 3), ("phi", 2), ("opt", 2), ("bert", 2), ("lora", 3)],
 )
-def test_transformers_layers_share_with_the_same_results(family, casts_saved, recipe):
+def test_transformers_layers_share_with_the_same_results(family, casts_saved):
     transformers = pytest.importorskip("transformers")
     config = transformers.AutoConfig.for_model(
         family.replace("lora", "llama"),
@@ -315,7 +310,7 @@ def test_transformers_layers_share_with_the_same_results(family, casts_saved, re
     )
     model, tokens = transformers.AutoModel.from_config(config).eval(), torch.randint(64, (2, 9))
     outcomes, casts = [], []
-    for each in (converted(model, recipe), without_sharing(model, recipe)):
+    for each in (converted(model, fuse=False), without_sharing(model)):
         if family == "lora":
             peft = pytest.importorskip("peft")
             torch.manual_seed(0)
@@ -326,5 +321,4 @@ def test_transformers_layers_share_with_the_same_results(family, casts_saved, re
             outcomes[-1].square().sum().backward()
         casts.append(reads.casts.total())
     assert_identical(outcomes[:2], outcomes[2:])
-    if (family, recipe) != ("lora", "delayed"):  # There, only k has gradients, and so a history.
-        assert casts[1] - casts[0] == casts_saved
+    assert casts[1] - casts[0] == casts_saved

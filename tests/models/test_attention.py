@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from model_helpers import assert_same, converted_copy, converted_names, reasons
+from model_helpers import assert_same, converted_copy, converted_names
 from torch import nn
 
 import torchfp8
@@ -167,14 +167,16 @@ def test_either_projection_can_be_skipped(skipped):
     assert type(torchfp8.convert_from_float8(module)) is nn.MultiheadAttention
 
 
-def test_a_subclass_with_its_own_attention_is_skipped():
+def test_a_subclass_with_its_own_attention_keeps_it_and_is_shown_not_to_run():
     class Own(nn.MultiheadAttention):
         def forward(self, x):
             return (x @ self.in_proj_weight.T)[..., :WIDTH] @ self.out_proj.weight.T
 
-    model = converted_copy(nn.Sequential(Own(WIDTH, HEADS), nn.Linear(WIDTH, WIDTH)))
-    assert converted_names(model) == ["1"]
-    assert "its own forward" in reasons(model)["0.in_proj_weight"]
+    plain, x = nn.Sequential(Own(WIDTH, HEADS), nn.Linear(WIDTH, WIDTH)), torch.randn(3, WIDTH)
+    model = converted_copy(plain)
+    assert torch.equal(model[0](x), plain[0](x))
+    model(x)
+    assert [record.ran for record in torchfp8.summary(model)] == [False, False, True]
 
 
 def test_a_state_from_before_attention_converted_still_loads():

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import torchfp8
-from torchfp8._conversion.fused_loss import KNOWN_MODELS
+from torchfp8._conversion import families
 
 transformers = pytest.importorskip("transformers")
 
@@ -260,12 +260,16 @@ def test_an_unknown_model_is_left_alone_with_a_warning():
 
 def installed_forwards():
     """Parsed, since importing them all would take half a minute."""
-    start = re.compile(rf"^class ({'|'.join(KNOWN_MODELS)})\(.*?(?=^[a-z@_]|\Z)", re.M | re.S)
-    for folder in (Path(transformers.__file__).parent / "models").iterdir():
-        path = folder / f"modeling_{folder.name}.py"
-        for found in start.finditer(path.read_text(encoding="utf-8") if path.exists() else ""):
-            body = ast.parse(found[0]).body[0].body
-            yield found[1], next(x for x in body if getattr(x, "name", "") == "forward")
+    for name in (name for name, row in families.FAMILIES.items() if row.fuses_loss):
+        path = Path(transformers.__file__).parent / f"models/{name}/modeling_{name}.py"
+        sources = re.findall(
+            r"^class (\w+)(\(.*?)(?=^[a-z@_]|\Z)", path.read_text("utf-8"), re.M | re.S
+        )
+        found = [x for x in sources if families.is_language_model(type(x[0], (), {}))]
+        assert found, name
+        for cls, source in found:
+            body = ast.parse(f"class {cls}{source}").body[0].body
+            yield cls, next(x for x in body if getattr(x, "name", "") == "forward")
 
 
 def test_the_known_forwards_do_only_what_can_be_deferred():
@@ -277,7 +281,7 @@ def test_the_known_forwards_do_only_what_can_be_deferred():
         r"|return \w+\(loss=loss, (aux_loss=aux_loss, )?logits=logits, .*\)"
     )
     forwards = dict(installed_forwards())
-    assert forwards.keys() == KNOWN_MODELS
+    assert len(forwards) > 60
     for name, forward in forwards.items():
         decorators = {ast.unparse(x).partition("(")[0] for x in forward.decorator_list}
         assert decorators <= {

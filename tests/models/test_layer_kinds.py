@@ -145,19 +145,21 @@ def test_only_the_layers_own_weight_is_redirected(device, x):
 
 
 @pytest.mark.parametrize("cls", [Masked, Grouped, ReplacesItsCast])
-def test_a_subclass_with_other_arithmetic_is_skipped(device, x, cls):
+def test_a_subclass_with_other_arithmetic_keeps_it_and_is_shown_not_to_run(device, x, cls):
     model = nn.Sequential(cls(32, 32), nn.Linear(32, 32)).to(device)
     expected = model[0](x)
-    torchfp8.convert_to_float8(model, filter_fn=lambda *_: True)
+    torchfp8.convert_to_float8(model)(x)
     assert_same(model[0](x), expected)
-    assert "its own forward" in reasons(model)["0"]
+    assert [record.ran for record in torchfp8.summary(model)] == [False, True]
 
 
-def test_a_subclass_without_source_is_skipped():
-    namespace = {"nn": nn}
-    exec("class Typed(nn.Linear):\n def forward(self, x): return x @ self.weight.T", namespace)
-    model = converted_copy(nn.Sequential(namespace["Typed"](32, 32), nn.Linear(32, 32)))
-    assert converted_names(model) == ["1"]
+def test_a_subclass_without_source_runs_in_fp8():
+    namespace = {"nn": nn, "F": F}
+    exec(
+        "class Typed(nn.Linear):\n def forward(self, x): return F.linear(x, self.weight)", namespace
+    )
+    layer, x = converted_copy(namespace["Typed"](32, 32)), torch.randn(4, 32)
+    assert_same(layer(x), fp8_linear(x, layer.weight))
 
 
 def test_a_subclass_of_float8_linear_cannot_be_restored():
@@ -215,8 +217,10 @@ def test_conversion_and_summary_do_not_advance_spectral_norm():
 
 
 def test_a_parametrization_that_defeats_the_redirection_is_reported():
-    layer = parametrizations.weight_norm(torchfp8.convert_to_float8(CallsFunctional(32, 16)))
-    assert "parametrized" in reasons(layer)[""]
+    model = converted_copy(nn.Sequential(CallsFunctional(32, 16), nn.Linear(16, 16)))
+    parametrizations.weight_norm(model[0])
+    model(torch.randn(4, 32))
+    assert "Converted, but never ran in FP8: 0" in str(torchfp8.summary(model))
 
 
 @pytest.mark.parametrize(
@@ -283,48 +287,11 @@ def test_a_replaced_forward_is_shown_as_converted_only_if_it_is():
         torchfp8.convert_from_float8(model)
 
 
-class Parent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        for name in ("read", "read_in_helper", "both", "by_name", "aliased"):
-            self.add_module(name, nn.Linear(32, 32))
-
-    def forward(self, x):
-        if self.read is not None:
-            x = F.linear(x, self.read.weight, self.read.bias)
-        layer = self.aliased
-        x = layer(self.both(x)) + self.both.weight.sum() + self.aliased.weight.sum()
-        return self.helper(x.to(self.by_name.weight.dtype))
-
-    def helper(self, x):
-        return x @ self.read_in_helper.weight.t()
-
-
-def test_a_layer_whose_parent_only_reads_its_weight_is_skipped():
-    model = converted_copy(Parent())
-    assert converted_names(model) == ["both", "by_name", "aliased"]
-    assert reasons(model)["read"] == "Parent reads its weight without calling it"
-
-
-def scale_by(parent, x):
-    return x * parent.read.weight[0]
-
-
-def apply_layer(parent, x):
-    return parent.both(x)
-
-
-class UsesHelpers(Parent):
-    def forward(self, x):
-        return apply_layer(self, scale_by(self, x)) @ self.both.weight
-
-
-def test_a_function_that_is_given_the_parent_is_read_too():
-    found = reasons(converted_copy(UsesHelpers()))
-    assert (found["read"], found["both"]) == (
-        "UsesHelpers reads its weight without calling it",
-        None,
-    )
+def test_a_layer_that_a_known_parent_only_reads_is_skipped():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.MambaConfig(hidden_size=32, num_hidden_layers=1, time_step_rank=16)
+    found = reasons(converted_copy(transformers.MambaModel(config)))
+    assert found["layers.0.mixer.dt_proj"] == "MambaMixer reads its weight without calling it"
 
 
 def test_a_subclass_is_read_as_it_is_now(monkeypatch):
@@ -333,11 +300,6 @@ def test_a_subclass_is_read_as_it_is_now(monkeypatch):
     monkeypatch.setattr(CallsSuper, "forward", CallsFunctional.forward)
     layer = converted_copy(CallsSuper(32, 16))
     assert_same(layer(x), fp8_linear(x, layer.weight, layer.bias).tanh())
-
-
-def test_a_second_parent_may_call_the_layer():
-    parent = Parent()
-    assert "0.read" in converted_names(converted_copy(nn.Sequential(parent, parent.read)))
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

@@ -137,7 +137,7 @@ def test_summary_says_why_a_weight_stays():
     model = Reader()
     torchfp8.convert_to_float8(model, store_frozen=True, filter_fn=lambda *_: True)
     assert notes(model) == {
-        "inner.read": "not stored: Reader also reads it",
+        "inner.read": "stored as e4m3/0x0/none",
         "inner.typed": "stored as e4m3/0x0/none",
         "tied": "not stored: it is tied to embedding.weight",
         "aliased": "not stored: it is tied to alias",

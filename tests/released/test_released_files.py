@@ -25,6 +25,11 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
+def assert_within_fp8_noise(actual, expected):
+    for one, other in zip(actual, expected, strict=True):
+        assert (one - other).norm() < 0.15 * other.norm()
+
+
 def pickled(value):
     return pickle.loads(pickle.dumps(value))
 
@@ -42,11 +47,15 @@ def test_a_model_computes_what_it_did(stored, copied):
     records = [(each.name, each.kind, each.recipe) for each in torchfp8.summary(model)]
     assert records == expected["summary"]
     assert_close(torchfp8.scaling_state_dict(model), expected["scaling_state"])
-    assert_close(step(model), expected["step"])
-    gradients = {name: each.grad for name, each in model.named_parameters()}
-    assert_close(gradients, expected["gradients"])
+    # That release's fused MLP saved gate and up in high precision, so its gradients had less noise.
+    has_fused_mlp = any("mlp" in each.kind.lower() for each in torchfp8.summary(model).fusions)
+    assert_near = assert_within_fp8_noise if has_fused_mlp else assert_close
+    output, gradient = step(model)
+    assert_close(output, expected["step"][0])
+    gradients = [gradient, *(each.grad for each in model.parameters())]
+    assert_near(gradients, [expected["step"][1], *expected["gradients"].values()])
     with torchfp8.autocast(recipe=expected["autocast_recipe"]):
-        assert_close(step(model), expected["autocast_step"])
+        assert_near(step(model), expected["autocast_step"])
 
 
 def test_a_model_trains_on(stored):
@@ -126,7 +135,7 @@ def test_an_autocast_and_a_torchao_config():
 def test_a_language_models_scaling_state():
     stored = torch.load(FILES / "language_model.pt", weights_only=True)
     assert "lm_head.amax_history" in stored["scaling_state"]
-    model = torchfp8.convert_to_float8(models.language_model(), DELAYED)
+    model = torchfp8.convert_to_float8(models.language_model(), DELAYED, fuse=False)
     model.load_state_dict(stored["weights"])
     with pytest.warns(UserWarning, match="lm_head, that are now in high precision"):
         torchfp8.load_scaling_state_dict(model, stored["scaling_state"])

@@ -112,12 +112,15 @@ def block(
     text, compiling = "tensorwise" if recipe is None else recipe.text, torch.compiler.is_compiling()
     after = (activation, packed, residual, returns_input, returns_normalized)
     if not any(isinstance(weight, Float8Tensor) for weight in weights):
-        return ops._block.default(*before, *_end_to_end(operands), text, compiling, stacks, *after)
+        settings = (text, compiling, stacks)
+        return list(ops._block.default(*before, *_end_to_end(operands), *settings, *after))
     if torch.compiler.is_dynamo_compiling():
         register_opaque()
     has_one_scale = all(state.parallel.shares_stack_scale for state in states)
-    operands = [] if stacks else operands
-    return _quantized(before, weights, operands, (text, compiling), stacks, has_one_scale, after)
+    reused = [] if stacks else operands
+    return list(
+        _quantized(before, weights, reused, (text, compiling), stacks, has_one_scale, after)
+    )
 
 
 @opaque_to_dynamo

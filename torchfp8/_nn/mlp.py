@@ -58,9 +58,11 @@ def _down(module: nn.Module, pattern: Mlp, outputs: list[Tensor], down: Any) -> 
     """The activation measures its result for the layer that follows, where that is ours."""
     base = base_of_adapter(down)
     recipe = recipe_of(base)
-    report = "none" if recipe is None or recipe.history else casts_for(recipe.text).input_report
+    report = "none"
+    if recipe is not None and recipe.history is None and not torch.compiler.is_compiling():
+        report = casts_for(recipe.text).input_report
     hidden, amaxes = _activate(outputs, pattern, _saves_fp8(module), report)
-    if recipe is None or amaxes is None or torch.compiler.is_compiling():
+    if recipe is None or amaxes is None:
         return hidden if down is None else down(hidden)
     texts = casts_of_call(recipe.text, hidden, base.weight).input.texts
     cast = Operand(*ops._cast_ahead.default([hidden], *texts, INPUT, None, amaxes))
@@ -82,7 +84,6 @@ def _activate(
     fits = are_plain(gate, up) and gate.dim() > 0 and (up is None or up.shape == gate.shape)
     if not fits or (pattern.packed and gate.shape[-1] % 2 != 0):
         return _in_torch(gate, up, pattern), None
-    report = "none" if torch.compiler.is_compiling() else report
     return ops._activation.default(gate, up, pattern.activation, pattern.packed, saves_fp8, report)
 
 

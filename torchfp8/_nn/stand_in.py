@@ -13,6 +13,8 @@ _LORA = ("peft.tuners.lora.layer", "Linear")
 class StandIn:
     """The module, but for `replaced`. The module is not changed, so no other call can tell."""
 
+    _float8_module: Any = None
+
     def __init__(self, module: nn.Module, replaced: dict[str, Any]) -> None:
         object.__setattr__(self, "_float8_module", module)
         for name, value in replaced.items():
@@ -34,7 +36,7 @@ class StandIn:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """For `isinstance` and `super()`."""
-        return type(self._float8_module)
+        return type(self if self._float8_module is None else self._float8_module)
 
 
 def runs_only_forward(module: nn.Module) -> bool:

@@ -326,7 +326,8 @@ TEST_CASE("a product is added in the GEMM where that is native and right, and el
     CAPTURE(hardware.capability, scaling, m, kind);
     Problem problem(scaling, scaling, m, 32);
     problem.ask_for(at::kFloat, true);
-    const Tensor sum = problem.product.bias.expand({m, 32}).contiguous();
+    const Tensor addend = problem.product.bias.expand({m, 32}).contiguous();
+    const Tensor sum = addend.new_zeros(addend.sizes());
     ops::Product product = problem.product;
     product.bias = Tensor();
     bool accumulated = false;
@@ -339,8 +340,10 @@ TEST_CASE("a product is added in the GEMM where that is native and right, and el
       return run_on_model(hardware, plan);
     };
     cuda::ModeVerdicts verdicts{};
-    ops::add_on({hardware, library, &verdicts, [] { return false; }}, product, sum);
+    ops::add_on({hardware, library, &verdicts, [] { return false; }}, product, addend, sum);
     problem.check(sum);
+    ops::add_on({hardware, library, &verdicts, [] { return false; }}, product, addend, addend);
+    problem.check(addend);
     return accumulated;
   };
   const Warnings warnings;

@@ -85,6 +85,7 @@ bool run_on_model(const cuda::Hardware& hardware, const cuda::GemmPlan& plan) {
   }
   require_aligned(plan.a, shape.a_alignment, "A");
   require_aligned(plan.b, shape.b_alignment, "B");
+  require_aligned(plan.c, shape.d_alignment, "C");
   require_aligned(plan.d, shape.d_alignment, "D");
   require_aligned(plan.bias, shape.bias_alignment, "the bias");
   require_aligned(plan.a_scale, 16, "A's scale");
@@ -96,7 +97,7 @@ bool run_on_model(const cuda::Hardware& hardware, const cuda::GemmPlan& plan) {
   const Floats bias =
       shape.has_bias ? reference::unpack({bias_bytes, bias_bytes + (2 * shape.m)}, shape.d_type)
                      : Floats(shape.m);
-  const auto* c = static_cast<const uint8_t*>(plan.d);
+  const auto* c = static_cast<const uint8_t*>(plan.c);
   const int64_t count = shape.m * shape.n;
   Floats d = shape.accumulates
                  ? reference::unpack({c, c + (count * element_bytes(shape.d_type))}, shape.d_type)

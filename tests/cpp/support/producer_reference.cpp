@@ -78,6 +78,9 @@ std::pair<Estimate, Estimate> opening(Activation activation, double x) {
     constexpr double kTailError = 3e-7;  // Of the kernels' formula, in fp32.
     return {{std::erfc(-x / std::numbers::sqrt2) / 2, kTailError}, {density, kArithmetic * 0.4}};
   }
+  if (activation == Activation::kSquaredRelu) {
+    return {{std::max(x, 0.0), 0}, {x > 0 ? 1.0 : 0.0, 0}};
+  }
   const double root = 2 * std::sqrt(2 / std::numbers::pi);
   const bool is_silu = activation == Activation::kSilu;
   const double logit = is_silu ? x : root * (x + (0.044715 * x * x * x));

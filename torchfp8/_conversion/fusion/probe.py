@@ -43,7 +43,9 @@ def agrees(
             for name, old in each.named_parameters(recurse=False):
                 each._parameters[name] = nn.Parameter(sample(*old.shape) / 4)
         x = sample(2, _LENGTH, _WIDTH).requires_grad_()
-        arguments = _arguments(cls, sample) if isinstance(pattern, (Attention, DecoderLayer)) else {}
+        arguments = (
+            _arguments(cls, sample) if isinstance(pattern, (Attention, DecoderLayer)) else {}
+        )
 
         def results(forward: Forward) -> tuple[Tensor, ...]:
             output = forward(tiny, x, **arguments)

@@ -1,5 +1,6 @@
 """Tells what a module computes: from the family table, or for `fuse=True` from a trace."""
 
+import builtins
 import inspect
 import sys
 import types
@@ -64,7 +65,7 @@ def _after_rotation(cls: Any) -> AfterRotation | None:
     read = {
         name: vars(home)[name] for name in (*own.__code__.co_names, *_ROPE) if name in vars(home)
     }
-    namespace = read | {_ROPE[0]: _as_they_are}
+    namespace = read | {_ROPE[0]: _as_they_are, "__builtins__": vars(builtins)}
     forward = types.FunctionType(own.__code__, namespace, None, own.__defaults__, own.__closure__)
     return AfterRotation(forward, [_same_global(home, name, value) for name, value in read.items()])
 
