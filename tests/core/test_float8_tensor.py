@@ -382,6 +382,19 @@ def test_it_compiles_as_an_input_and_within_a_graph(device, scaling):
 
 
 @compiles
+@pytest.mark.parametrize("scaling", [ROW, Scaling(tile=(0, 1))], ids=text_of)
+def test_the_parts_of_one_that_a_graph_made_can_be_read_in_it(device, scaling):
+    def function(x):
+        q = quantize(x, scaling)
+        return q.qdata.float() * q.scale
+
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+    for tokens in (21, 32):
+        x = varied(tokens, 40, device=device)
+        assert_identical(compiled(x), function(x))
+
+
+@compiles
 def test_inductor_returns_one(device):
     def function(x):
         return quantize(x, Scaling(tile=(1, 0))).t()

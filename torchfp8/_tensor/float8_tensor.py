@@ -60,6 +60,15 @@ class Writes:
     matrix: Tensor | None = None
 
 
+class _PartNames(list[str]):
+    """Dynamo 2.11 takes an attribute of a tensor made in the graph for a constant, unless its name
+    is `in` these. The two properties are then traced as the operators that compute them.
+    """
+
+    def __contains__(self, name: object) -> bool:
+        return name in ("qdata", "scale", *self)
+
+
 class Float8Tensor(Wrapper):
     """A tensor whose value is `qdata` times `scale`. `torchfp8.quantize` makes a read-only one.
 
@@ -274,7 +283,7 @@ class Float8Tensor(Wrapper):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         # A graph is guarded by the context, so that holds no size which may be dynamic.
         form = self.form._replace(shape=()) if self.form.is_matrix_of(self.shape) else self.form
-        names = [*self.part_names, *["written"] * self.is_written]
+        names = _PartNames([*self.part_names, *["written"] * self.is_written])
         return names, (form, self.dtype, self.kind, self.is_written)
 
     @classmethod
