@@ -140,40 +140,62 @@ def test_ordinary_weights_round_to_nearest_and_dequantized_ones_stay(recipe, dty
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_a_change_survives_any_way_to_a_file(seed, tmp_path):
-    """Rounding adds noise, so the change is measured along itself, over 3M elements."""
-    pytest.importorskip("transformers")
+def test_every_change_survives_any_way_to_a_file(seed, tmp_path):
+    """Rounding adds noise, so each change is measured along itself, over 1M elements."""
+    peft = pytest.importorskip("peft")
     from tiny_models import tiny
 
-    choose = random.Random(seed).choice
-    schemes, dtype = ["block", "row", "mx"], choose([torch.float32, torch.bfloat16])
-    model = stored(tiny(dtype=dtype, intermediate_size=8192), KINDS[seed % 4])
+    rng, changes = random.Random(seed), []
+    choose, dtype = rng.choice, [torch.float32, torch.bfloat16][seed // 4]
+    blank = tiny(dtype=dtype, intermediate_size=8192)
 
-    def values():
-        weights = model.model.layers[0].mlp.parameters()
-        return torch.cat([x.detach().clone().flatten() for x in weights])
+    def weight_of(model):
+        return model.get_submodule(UP).weight.detach()
 
-    def exported(frozen):
-        torchfp8.hf.export(model, tmp_path, scheme=choose(schemes), overwrite=True)
-        return torchfp8.hf.load(tmp_path, frozen=frozen)
+    def expect(before, change):
+        held = (before + change).float() - before  # What an unconverted model would hold.
+        changes.append((before, held))
 
-    def saved_and_loaded():
-        other = stored(tiny(dtype=dtype, intermediate_size=8192), choose(KINDS))
+    def write(model):
+        before = weight_of(model).clone()
+        expect(before, change := change_of(before, choose([0.003, 0.03])))
+        model.get_submodule(UP).weight.data += change
+        return model
+
+    def merge(model):
+        before = weight_of(model).clone()
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=[UP]))
+        layer = model.get_base_model().get_submodule(UP)
+        adapter = layer.lora_B["default"].weight.data.normal_()
+        adapter *= choose([0.003, 0.03]) * before.norm() / layer.get_delta_weight("default").norm()
+        expect(before, layer.get_delta_weight("default").detach().to(dtype))
+        model.merge_adapter()
+        model.unmerge_adapter()
+        if choose([False, True]):
+            return export(model)
+        return model.merge_and_unload(safe_merge=choose([False, True]))
+
+    def store(model):
+        return stored(model, choose(KINDS))
+
+    def load_state(model):
+        other = store(copy.deepcopy(blank))
         other.load_state_dict(model.state_dict())
         return other
 
-    steps = [
-        lambda: stored(model, choose(KINDS)),
-        lambda: torchfp8.convert_from_float8(model),
-        lambda: exported(frozen=choose([False, True])),
-        saved_and_loaded,
-    ]
-    model = choose(steps)()
-    before, size = values(), [0.003, 0.03][seed // 4]
-    for weight in model.model.layers[0].mlp.parameters():
-        weight.data += change_of(weight.detach(), size)
-    change = values().float() - before  # What an unconverted model of this dtype would hold.
-    for _ in range(2):
-        model = choose(steps)()
-    model = exported(frozen=False)
-    assert kept(values(), before, change) == pytest.approx(1, abs=0.05)
+    def save(model):
+        torch.save(model, tmp_path / "pickle")
+        return torch.load(tmp_path / "pickle", weights_only=False)
+
+    def export(model):
+        scheme = choose(["block", "row", "mx"])
+        torchfp8.hf.export(model, tmp_path / "fp8", scheme=scheme, overwrite=True)
+        return torchfp8.hf.load(tmp_path / "fp8", frozen=choose([False, True]))
+
+    others = [write, merge, store, torchfp8.convert_from_float8, load_state, save, export]
+    steps = rng.sample([write, merge, *rng.choices(others, k=4)], 6)
+    model = stored(copy.deepcopy(blank), KINDS[seed % 4])
+    for step in [*steps, export]:
+        model = step(model)
+    shares = [kept(weight_of(model), *each) for each in changes]
+    assert shares == pytest.approx([1] * len(shares), abs=0.05), [x.__name__ for x in steps]
