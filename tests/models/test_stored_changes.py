@@ -139,6 +139,15 @@ def test_ordinary_weights_round_to_nearest_and_dequantized_ones_stay(recipe, dty
     assert_same(stored(torchfp8.convert_from_float8(layer), recipe).weight.clone(), expected)
 
 
+def test_a_write_to_a_contiguous_copy_of_the_transpose_leaves_the_weight(device):
+    weight = stored(layer_of(device, torch.float32, 64)).weight
+    before = weight.clone()
+    for transpose in (weight.T, weight.t(), weight.data.mT):
+        assert_same(transpose.contiguous().mul_(2), 2 * before.T)
+    assert_same(weight.clone(), before)
+    assert type(weight.T.T.contiguous()) is Float8Tensor
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_every_change_survives_any_way_to_a_file(seed, tmp_path):
     """Rounding adds noise, so each change is measured along itself, over 1M elements."""

@@ -252,6 +252,11 @@ class Float8Tensor(Wrapper):
         Tensor.__setattr__(self, "data", value)
         vars(self).update(value.parts(), form=value.form, writes=value.writes)
 
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+        # A transpose has no strides to show it. A write to its copy must not reach the weight.
+        is_turned = is_stored(self._base) and self._base.form.transposed != self.form.transposed
+        return Tensor.contiguous(self.clone() if is_turned else self, memory_format=memory_format)
+
     def requires_grad_(self: Self, requires_grad: bool = True) -> Self:
         # FSDP2 and transformers wrap a tensor in nn.Parameter, which asks for a gradient, before
         # they freeze it. One that stays so is refused when a layer takes it.
