@@ -178,3 +178,18 @@ def test_a_draft_layer_survives_load_and_export(frozen, tmp_path):
     save_file(tensors, tmp_path / "a" / "model.safetensors")
     export(load(tmp_path / "a", frozen=frozen), tmp_path / "b", scheme="mx")
     assert_same(tensors_in(tmp_path / "b")[DRAFT], draft.dequantize())
+
+
+def test_an_export_walks_the_model_no_more_often_for_more_layers(tmp_path, monkeypatch):
+    walks = []
+
+    def named_modules(self, *args, **kwargs):
+        walks[-1] += 1
+        return torch.nn.Module.named_modules(self, *args, **kwargs)
+
+    for model in [tiny(num_hidden_layers=layers) for layers in (1, 3)]:
+        walks.append(0)
+        monkeypatch.setattr(type(model), "named_modules", named_modules)
+        export(model, tmp_path, overwrite=True)
+        monkeypatch.undo()
+    assert walks[0] == walks[1]

@@ -271,7 +271,7 @@ def exported(tmp_path_factory):
 
 
 SHARD, SCALE = "model-00001-of-00001.safetensors", f"{UP}_scale_inv"
-NAN_CODES = (torch.eye(256, 128) * 255).byte().view(torch.float8_e4m3fn)
+NAN_CODES = [(torch.eye(256, 128) * x).byte().view(torch.float8_e4m3fn) for x in (127, 255)]
 
 
 def with_tensors(**changes):
@@ -314,7 +314,7 @@ def truncated(name):
         (with_tensors(**{SCALE: torch.full((2, 1), torch.inf)}), f"{SCALE} is not finite"),
         (with_tensors(**{SCALE: torch.tensor([[1.0], [0.0]])}), f"{SCALE} is not finite and pos"),
         (with_tensors(**{SCALE: -torch.ones(2, 1)}), f"{SCALE} is not finite and positive"),
-        (with_tensors(**{UP: NAN_CODES}), f"{UP} holds NaN"),
+        *[(with_tensors(**{UP: codes}), f"{UP} holds NaN") for codes in NAN_CODES],
         (with_tensors(**{UP: torch.ones(256, 128)}), f"{UP} is torch.float32"),
         (with_tensors(**{UP: None}), f"no weights for {UP}"),
         (truncated(SHARD), f"{SHARD} is truncated"),

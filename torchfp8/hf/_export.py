@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
 from torchfp8._conversion import classes
 from torchfp8._conversion.names import without_wrappers
@@ -96,6 +97,11 @@ class Export:
 
     def write(self, writer: ShardWriter) -> None:
         skeleton, config = self._skeleton, self._config
+        # Without these, revert_weight_conversion walks the whole model for them in each call.
+        mapping = get_model_conversion_mapping(skeleton, add_legacy=False)
+        vars(skeleton)["_weight_conversions"] = [
+            x for x in mapping if not isinstance(x, PrefixChange)
+        ]
         unsaved = {*skeleton.all_tied_weights_keys, *(skeleton._keys_to_ignore_on_save or ())}
         expected = {key: x for key, x in skeleton.state_dict().items() if key not in unsaved}
         saved = self._unbuilt | revert_weight_conversion(skeleton, expected)

@@ -16,7 +16,7 @@ from torchfp8._tensor.form import Form, packed_scale, padded, scale_shape
 from torchfp8._tensor.stored import store, stored_again
 
 _MANTISSA = 0x007FFFFF
-_MAGNITUDE = 0x7F  # Of an e4m3 code. All of these bits are set in NaN.
+_MAGNITUDE = 0x7F  # Of an e4m3 code.
 
 
 class Scheme(NamedTuple):
@@ -160,7 +160,10 @@ def decoded(key: str, codes: Tensor, scale: Tensor, scheme: Scheme, dtype: torch
     grid = (scale.view(torch.float8_e8m0fnu) if is_exponent else scale).float()
     if not (grid.isfinite() & (grid > 0)).all():
         raise ValueError(f"{scale_key} is not finite and positive. Export the checkpoint again.")
-    if ((codes.view(torch.uint8) & _MAGNITUDE) == _MAGNITUDE).any():
+    # Each sign's NaN is the largest byte. Masks would leave holes in the heap between the weights.
+    if codes.numel() and (
+        codes.view(torch.int8).max() == 127 or codes.view(torch.uint8).max() == 255
+    ):
         raise ValueError(f"{key} holds NaN. Export the checkpoint again.")
     if is_mx(scaling):
         grid = _least_for_zeros(codes, scale.view(torch.uint8)).view(torch.float8_e8m0fnu)

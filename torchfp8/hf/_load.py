@@ -15,7 +15,7 @@ from torchfp8._conversion.sites import sites
 from torchfp8._convert import convert_to_float8
 from torchfp8._nn.stored import replace_frozen
 from torchfp8._tensor.float8_tensor import DTYPES
-from torchfp8._tensor.wrapper import Wrapper
+from torchfp8._tensor.wrapper import Wrapper, values_of
 from torchfp8.hf import _files, _formats
 from torchfp8.hf._export import UNBUILT
 from torchfp8.hf._files import PathLike
@@ -138,7 +138,7 @@ def _tensors(
                 if weight in waiting and scale in waiting:
                     parts = waiting.pop(weight), waiting.pop(scale)
                     whole = _formats.decoded(weight, *parts, scheme, dtype)
-                    yield weight, whole if frozen else whole.clone()
+                    yield weight, whole if frozen else values_of(whole)
             elif tensor.is_floating_point() and tensor.element_size() == 1:
                 lacking = weight if key == scale else scale
                 raise ValueError(f"{shards.files[key]} has {key}, but {lacking} is missing.")
