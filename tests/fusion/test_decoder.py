@@ -233,7 +233,7 @@ def test_under_autocast_results_keep_their_dtypes(device, family, weights):
 def test_a_dry_run_saves_the_bytes_of_a_real_one():
     def saved(device):
         with torch.device(device):
-            model = transformers.Qwen3Model(config).bfloat16()
+            model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
             x, table = torch.ones(2, 16, 128).bfloat16(), torch.ones(1, 16, 32).bfloat16()
         layer = torchfp8.convert_to_float8(model).layers[0]
         return saved_bytes(layer, x.requires_grad_(), position_embeddings=(table, table))

@@ -48,7 +48,7 @@ def test_a_model_computes_what_it_did(stored, copied):
     assert records == expected["summary"]
     assert_close(torchfp8.scaling_state_dict(model), expected["scaling_state"])
     # That release's fused MLP saved gate and up in high precision, so its gradients had less noise.
-    has_fused_mlp = any("mlp" in each.kind.lower() for each in torchfp8.summary(model).fusions)
+    has_fused_mlp = any(type(each).__name__ == "FusedGatedMlp" for each in model.modules())
     assert_near = assert_within_fp8_noise if has_fused_mlp else assert_close
     output, gradient = step(model)
     assert_close(output, expected["step"][0])

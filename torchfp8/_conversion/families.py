@@ -109,8 +109,8 @@ def pattern_of(cls: type) -> Pattern | None:
     family = family_of(cls)
     if family is None or _OTHER_TOWERS.search(cls.__name__):
         return None
-    patterns = zip(_KINDS, family[: len(_KINDS)], strict=True)
-    return next((x for kind, x in patterns if cls.__name__.endswith(kind)), None)  # type: ignore[misc]
+    patterns = zip(_KINDS, (family.layer, family.attention, family.mlp, family.norm), strict=True)
+    return next((x for kind, x in patterns if cls.__name__.endswith(kind)), None)
 
 
 def is_language_model(cls: type) -> bool:

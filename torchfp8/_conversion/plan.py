@@ -153,6 +153,8 @@ def _plan_features(plan: Plan, model: nn.Module, in_fp8: set[Site], features: Fe
     heads = {each.lm_head for each in plan.fused_losses}
     earlier = {site.state.fuse for site in in_fp8 if site.state}
     plan.fuse = earlier.pop() if features.fuse is None and len(earlier) == 1 else features.fuse
+    if plan.fuse is False and features.fuse is None:  # The first release's sites did not record it.
+        plan.fuse = any(isinstance(module, fusion.Fused) for module in model.modules())
     if plan.fuse is not False:
         modules = {module for site in in_fp8 for module in (site.module, *site.owners())}
         said = plan.warnings if features.fuse else []

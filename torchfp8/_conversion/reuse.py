@@ -52,7 +52,7 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
                         member.reuse.pause_for(optimizer)
 
     def after_step(optimizer: Optimizer, *_: object) -> None:
-        for _, state, _reused in kept:
+        for _site, state, _reused in kept:
             for member in state.stack or (state,):
                 if member.reuse is not None:
                     member.reuse.resume_after(optimizer)

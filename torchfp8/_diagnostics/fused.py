@@ -41,7 +41,7 @@ def fusion_records(model: nn.Module, traces: bool) -> Iterator[FusionRecord]:
 
 def sharing_parents(model: nn.Module) -> dict[nn.Module, str]:
     """For each layer that would now share its input's cast, the class in whose forward it would."""
-    parents = {}
+    parents: dict[nn.Module, str] = {}
     for module in model.modules():
         layers = [base_of_adapter(layer) for layer in sharing.layers_that_share(module)]
         layers = [x for x in layers if (recipe := recipe_of(x)) and recipe.history is None]

@@ -70,7 +70,7 @@ def can_stack(layers: Sequence[nn.Module], multiple: int = _C.PADDING) -> bool:
     """Whether their shapes let them be one GEMM: Note [Stacks]."""
     first: Any = layers[0]
     return all(
-        x.weight.shape[0] % multiple == 0  # type: ignore[index, operator]
+        x.weight.shape[0] % multiple == 0  # type: ignore[index]
         and x.weight.dtype == first.weight.dtype
         and (x.bias is None) == (first.bias is None)
         for x in layers

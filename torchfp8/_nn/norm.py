@@ -66,9 +66,9 @@ def _arguments(module: Any, pattern: TorchNorm | WrittenOutNorm, x: Tensor) -> N
     if isinstance(pattern, WrittenOutNorm):
         if not are_plain(x, getattr(module, pattern.weight)):
             return None
-        weight, epsilon = factor_of(module, pattern)
+        factor, epsilon = factor_of(module, pattern)
         rounding = x.dtype if pattern.rounds_before_weight else torch.float32
-        return Norm(weight, None, epsilon, False, rounding)
+        return Norm(factor, None, epsilon, False, rounding)
     weight, bias = module.weight, module.bias if pattern.centered else None
     if _widens(pattern, x):
         weight, bias = (each if each is None else each.float() for each in (weight, bias))

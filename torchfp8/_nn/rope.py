@@ -47,9 +47,11 @@ def rotated_heads(
 
 
 def _fit_kernel(outputs: list[Tensor], tables: Any, width: int) -> bool:
-    if not (isinstance(tables, tuple) and are_plain(*tables) and are_plain(*outputs)):
+    if not isinstance(tables, tuple):
         return False
     (cos, sin), x = tables, outputs[0]
+    if not (are_plain(cos, sin) and are_plain(x, *outputs[1:])):
+        return False
     if torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
         return False
     return (
