@@ -17,6 +17,7 @@ from examples.corpus import read_text
 
 KL = "Pretrained: KL from the unconverted model, in nats a token"
 COSINE = "Pretrained: median cosine of the weights' gradients to the unconverted ones"
+SEEDS = 3  # Each draws its own sequences, and a figure is the mean over them.
 SEQUENCES = 8
 LENGTH = 512
 
@@ -30,37 +31,49 @@ def pretrained(settings: Settings, ceilings: Ceilings | None) -> Iterator[Measur
         tokens = AutoTokenizer.from_pretrained(name)(read_text(), verbose=False).input_ids
         length = min(LENGTH, plain.config.max_position_embeddings)
         everything = torch.tensor(tokens, device=settings.device).unfold(0, length, length)
-        yield from compare(name, plain, everything[:: len(everything) // SEQUENCES], settings)
+        yield from compare(name, plain, everything, settings)
 
 
 def compare(
     name: str, plain: nn.Module, sequences: Tensor, settings: Settings
 ) -> Iterator[Measurement]:
-    """The gradients are summed over the sequences, each of which is a batch of its own."""
-    batches = sequences[:SEQUENCES].split(1)
-    expected = list(_log_probabilities(plain, batches))
-    for rival, convert in _conversions(settings.recipes).items():
-        kl, cosine = Measurement(KL, name, rival, "nats"), Measurement(COSINE, name, rival, "")
-        with guarded(kl):
-            model = convert(copy.deepcopy(plain))  # A parameter's copy has no gradient.
-            pairs = zip(_log_probabilities(model, batches), expected, strict=True)
-            kl.value = statistics.fmean(
-                F.kl_div(ours, theirs, log_target=True, reduction="batchmean").item()
-                for ours, theirs in pairs
-            )
-            cosine.value = statistics.median(
-                F.cosine_similarity(a.grad.flatten().double(), b.grad.flatten().double(), 0).item()
-                for a, b in zip(model.parameters(), plain.parameters(), strict=True)
-                if a.dim() == 2
-            )
-        cosine.error = kl.error
-        yield from (kl, cosine)
+    """A seed's gradients are summed over its sequences, each of which is a batch of its own."""
+    conversions = _conversions(settings.recipes)
+    rows = {
+        x: (Measurement(KL, name, x, "nats"), Measurement(COSINE, name, x, "")) for x in conversions
+    }
+    for seed in range(SEEDS):
+        order = torch.randperm(len(sequences), generator=torch.Generator().manual_seed(seed))
+        batches = sequences[order[:SEQUENCES]].split(1)
+        plain.zero_grad()
+        expected = list(_log_probabilities(plain, batches))
+        for rival, (kl, cosine) in rows.items():
+            with guarded(kl):
+                model = conversions[rival](copy.deepcopy(plain))  # A copy has no gradients.
+                pairs = zip(_log_probabilities(model, batches), expected, strict=True)
+                kl.details[f"seed {seed}"] = statistics.fmean(
+                    F.kl_div(ours, theirs, log_target=True, reduction="batchmean").item()
+                    for ours, theirs in pairs
+                )
+                cosine.details[f"seed {seed}"] = statistics.median(
+                    F.cosine_similarity(
+                        a.grad.flatten().double(), b.grad.flatten().double(), 0
+                    ).item()
+                    for a, b in zip(model.parameters(), plain.parameters(), strict=True)
+                    if a.dim() == 2
+                )
+    for kl, cosine in rows.values():
+        for row in (kl, cosine):
+            row.error = kl.error
+            row.value = None if kl.error else statistics.fmean(row.details.values())
+            yield row
 
 
 def _conversions(recipes: Sequence[str]) -> dict[str, Callable[[nn.Module], nn.Module]]:
     by_recipe = {recipe: partial(torchfp8.convert_to_float8, recipe=recipe) for recipe in recipes}
     with_head = partial(by_recipe[recipes[0]], filter_fn=lambda module, name: True)
-    return {**by_recipe, f"{recipes[0]}, head too": with_head}
+    unfused = partial(by_recipe[recipes[0]], fuse=False)
+    return {**by_recipe, f"{recipes[0]}, unfused": unfused, f"{recipes[0]}, head too": with_head}
 
 
 def _log_probabilities(model: nn.Module, batches: Sequence[Tensor]) -> Iterator[Tensor]:

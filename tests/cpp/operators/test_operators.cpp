@@ -59,19 +59,31 @@ TEST_CASE("a transposition moves two bytes an element in one launch") {
   check_cost({"transposition", 1, 0, 2});
 }
 
-TEST_CASE("a producer's report spares the cast its amax pass") {
+TEST_CASE("a norm that is cast writes nothing in high precision") {
   const Tensor x = square_matrix();
-  constexpr std::string_view kScaling = "e4m3/0x0/none";
   harness::traffic = {};
-  const auto [normed, statistics, amax] =
-      ops::norm_forward(x, x[0], {}, 1e-5, false, at::kFloat, "tensor");
-  quantize(normed, kScaling, kScaling, amax);
-  check_cost({"norm, then cast", 2, 0, 4 + 4});
+  const auto [none, statistics, amax] =
+      ops::norm_forward(x, x[0], {}, 1e-5, false, at::kFloat, "tensor", false, {});
+  ops::norm_quantize(x, statistics, x[0], {}, at::kFloat, "e4m3/0x0/none", false, amax);
+  check_cost({"norm, then cast", 2, 0, 2 + 3});
 
   harness::traffic = {};
-  ops::norm_backward(x, x, x[0], statistics, false, true, false);
+  ops::norm_backward(x, x, x[0], statistics, false, true, false, x);
   // Each team writes a row of fp32 weight gradients, and at this size there is a team for each row.
-  check_cost({"norm's backward", 1, 0, 6 + 4});
+  check_cost({"norm's backward, with a residual", 1, 0, 8 + 4});
+}
+
+TEST_CASE("a stack is cast where it lies, and the rotary embedding is one pass") {
+  const Tensor x = square_matrix();
+  harness::traffic = {};
+  ops::stack_quantize(x.chunk(2), "e4m3/1x0/pow2", "e4m3/1x0/pow2", {}, {}, false);
+  check_cost({"stack", 4, 1, 2 + 4});
+
+  const std::vector heads = x.view({1, kSide, -1, 32}).tensor_split({1, 2}, 2);
+  const Tensor table = x.narrow(1, 0, 32).unsqueeze(0);
+  harness::traffic = {};
+  ops::rope_backward(ops::rope_forward(heads, table, table, {}, 0), table, table, {}, 0, {});
+  check_cost({"rope, both ways", 2, 0, 4 + 4});
 }
 
 TEST_CASE("the activation and all of its casts move 7 + 9 bytes, and 4 more each way to measure") {
