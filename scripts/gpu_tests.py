@@ -10,26 +10,28 @@ from gpu_setup import TESTS_BINARY, Machine, tests_environment
 from gpu_stages import Stage, argument_parser, parse
 
 
-def core(*names: str) -> list[str]:
-    return [f"tests/core/test_{name}.py" for name in names]
+def files(folder: str, *names: str) -> list[str]:
+    return [f"tests/{folder}/test_{name}.py" for name in names]
 
 
 def without(*paths: str) -> list[str]:
     return [f"--ignore={path}" for path in paths]
 
 
-GEMMS = core("scaled_mm", "linear", "cuda_graphs")
-EXPERTS_AND_LOSS = [*core("grouped_linear", "loss"), "tests/models/test_experts.py"]
+GEMMS = [*files("ops", "scaled_mm"), *files("nn", "linear", "cuda_graphs")]
+EXPERTS_AND_LOSS = files("nn", "grouped_linear", "loss", "experts")
+FUSION = [
+    *files("ops", "activation_operators", "producer_operators"),
+    *files("nn", "decoder", "mlp", "shared_casts"),
+    *files("conversion", "families", "fuse"),
+]
+CORE = ["tests/ops", "tests/nn", "tests/state", "tests/tensor"]
 SUITES = {
     "gemms": GEMMS,
     "experts-and-loss": EXPERTS_AND_LOSS,
-    "fusion": ["tests/fusion"],
-    "core": ["tests/core", *without(*GEMMS, *EXPERTS_AND_LOSS)],
-    "models": [
-        "tests",
-        *without("tests/core", "tests/fusion", "tests/distributed"),
-        *without(*EXPERTS_AND_LOSS),
-    ],
+    "fusion": FUSION,
+    "core": [*CORE, *without(*GEMMS, *EXPERTS_AND_LOSS, *FUSION)],
+    "models": ["tests", *without(*CORE, *FUSION, "tests/distributed")],
     "distributed": ["tests/distributed"],
     "docs": ["tests/test_docs.py"],
 }

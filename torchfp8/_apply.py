@@ -12,7 +12,7 @@ from torchfp8._conversion.selection import Filter
 from torchfp8._conversion.sites import Site, converted_sites, sites
 from torchfp8._nn.experts import FUSED_ACTIVATION
 from torchfp8._recipe import Recipe
-from torchfp8._state.site_state import Cohort, SiteState, attribute_for, states_of
+from torchfp8._state.site_state import SiteGroup, SiteState, attribute_for, states_of
 from torchfp8._torch_compat import hooks_around, remove_forward_hook
 from torchfp8.distributed import _parallel
 
@@ -59,9 +59,9 @@ def _apply(model: nn.Module, plan: Plan) -> None:
         if recipe is not None:
             _convert(site, recipe)
     fused_loss.apply(model, plan.fused_losses)
-    cohort = Cohort()
+    group = SiteGroup()
     for _, state in converted_sites(model):
-        state.join(cohort)
+        state.join(group)
         state.fuse = plan.fuse
     for site, reason in plan.storing.items():
         storing.store(site, reason)
@@ -80,7 +80,7 @@ def _restore(model: nn.Module, converted: list[Site]) -> None:
     for site in converted:
         storing.restore(site)
         state = vars(site.module).pop(attribute_for(site.parameter))
-        state.join(Cohort())
+        state.join(SiteGroup())
         for module in (site.module, *site.owners()):
             if not _has_converted_site(module):
                 classes.swap(module, classes.unswapped)

@@ -1,7 +1,7 @@
 """The private names that pickles of earlier releases hold, and what answers to each today.
 
-A line may change its right side, and never goes. tests/released loads such pickles, and its
-globals.txt lists every name, those that have not moved included.
+When a name moves again, update its row; never delete one. tests/released loads such pickles, and
+its globals.txt lists every name, those that have not moved included.
 """
 
 import functools
@@ -40,7 +40,8 @@ MOVED = {
     "_reuse:reuse_weights": "_conversion.reuse:reuse_weights",
     "_scaling_state:load_scaling_state_dict": "_conversion.scaling_state:load_scaling_state_dict",
     "_scaling_state:scaling_state_dict": "_conversion.scaling_state:scaling_state_dict",
-    "_sharing:Family": "_state.site_state:Cohort",
+    "_sharing:Family": "_state.site_state:SiteGroup",
+    "_state.site_state:Cohort": "_state.site_state:SiteGroup",
     "_sharing:Sharing": "_released_names:Dropped",
     "_summary:LayerRecord": "_diagnostics.summary:LayerRecord",
     "_summary:Summary": "_diagnostics.summary:Summary",
@@ -70,7 +71,7 @@ class Projection(SiteState):
         for_autocast = AutocastStates(torch.device("cpu"))
         for name in [name for name in state if name.startswith("_autocast_state_")]:
             setattr(for_autocast, name.replace("_autocast_state", "length"), state.pop(name))
-        added = {"cohort": sharing.family, "parallel": parallel, "for_autocast": for_autocast}
+        added = {"group": sharing.family, "parallel": parallel, "for_autocast": for_autocast}
         super().__setstate__(state | added)
         self.__class__ = SiteState  # type: ignore[assignment]
 

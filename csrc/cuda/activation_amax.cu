@@ -20,11 +20,11 @@ constexpr int kRowsAhead = 4;
 template <bool kBackward>
 constexpr int kFirstResult = kBackward ? kOfGate : kHidden;
 
-struct Division {
+struct WarpLayout {
   int bands;   // Of kWarpColumns columns.
   int phases;  // Warps that share a band.
 
-  explicit Division(const Matrix& x)
+  explicit WarpLayout(const Matrix& x)
       : bands(static_cast<int>(ceil_div(x.columns, kWarpColumns))),
         phases(static_cast<int>(smaller<int64_t>(x.rows, larger(1, kWarpsInGrid / bands)))) {}
 
@@ -146,13 +146,12 @@ __device__ __forceinline__ void measure_strip(const ActivationJob& job, int row,
 // The grid's 512 blocks pass through an H100's 132 SMs in one or two nearly full waves.
 template <Dtype kDtype, bool kBackward>
 __global__ void __launch_bounds__(kMeasureThreads, kBackward || kDtype == Dtype::kFloat32 ? 2 : 4)
-    activation_amax_kernel(const TORCHFP8_GRID_CONSTANT ActivationJob job,
-                           const Division division) {
+    activation_amax_kernel(const TORCHFP8_GRID_CONSTANT ActivationJob job, const WarpLayout warps) {
   TORCHFP8_SHARED(MeasureShared, shared);
   uint32_t amaxes[kActivationResults] = {};
   if (!job.is_known()) {
-    division.for_each_task([&](int row, int64_t column) {
-      measure_strip<kDtype, kBackward>(job, row, column, division.phases, amaxes);
+    warps.for_each_task([&](int row, int64_t column) {
+      measure_strip<kDtype, kBackward>(job, row, column, warps.phases, amaxes);
     });
   }
   if (job.outputs[kOfUp].first_column > 0) {  // The gradients are halves of one matrix.
@@ -180,11 +179,11 @@ void CudaKernels::measure_activation(const ActivationJob& job) const {
       clear_lines(output.report, {.rows = shape.rows, .columns = output.width}, stream_);
     }
   }
-  const Division division(shape);
+  const WarpLayout warps(shape);
   with_dtype(shape.dtype, [&]<Dtype kDtype>() {
     launch(job.is_backward() ? activation_amax_kernel<kDtype, true>
                              : activation_amax_kernel<kDtype, false>,
-           division.blocks(), kMeasureThreads, stream_, job, division);
+           warps.blocks(), kMeasureThreads, stream_, job, warps);
   });
 }
 

@@ -11,7 +11,7 @@ from benchmarks.recorder import Recorder
 
 pytest.importorskip("transformers")
 
-from fusion.family_models import ONE_OF_EACH_ROW, hidden_states, step, tiny_model
+from family_models import ONE_OF_EACH_ROW, hidden_states, step, tiny_model
 
 
 def sharded(model, device):

@@ -68,11 +68,11 @@ class Parallel(Protocol):
         """The layer, where the input or the weight is a DTensor."""
 
 
-class Cohort(list["SiteState"]):
+class SiteGroup(list["SiteState"]):
     """Sites that were converted together, in one order on every rank."""
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type[Cohort], tuple[()]]:
-        return Cohort, ()  # Whichever members are copied join the copy.
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type[SiteGroup], tuple[()]]:
+        return SiteGroup, ()  # Whichever members are copied join the copy.
 
 
 class AutocastStates:
@@ -109,7 +109,7 @@ class SiteState:
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         self.set_recipe(recipe, device)
-        self.cohort, self.for_autocast = Cohort(), AutocastStates(device)
+        self.group, self.for_autocast = SiteGroup(), AutocastStates(device)
         self.parallel = SiteState.make_parallel(self)
         self.__setstate__({})
 
@@ -120,6 +120,8 @@ class SiteState:
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
+        if "cohort" in state:  # Its name in older pickles.
+            self.group = vars(self).pop("cohort")
         if state and "fuse" not in state:  # In older pickles, fusion was off unless asked for.
             self.fuse = bool(vars(self).pop("asked_to_fuse", False))
         #: The sites that are one GEMM with it, itself included: Note [Stacks].
@@ -129,16 +131,16 @@ class SiteState:
         #: Whether it has run in FP8 eagerly, and whether it has been compiled to.
         self.ran = self.traced = False
         self._for_autocast_untraced = untraced(self.for_autocast)
-        self.cohort.append(self)
+        self.group.append(self)
 
     def set_recipe(self, recipe: Recipe, device: torch.device) -> None:
         self.recipe, history = recipe, recipe.history
         self.amax_state = None if history is None else AmaxState(history.amax_history_len, device)
 
-    def join(self, cohort: Cohort) -> None:
-        self.cohort.remove(self)
-        self.cohort = cohort
-        cohort.append(self)
+    def join(self, group: SiteGroup) -> None:
+        self.group.remove(self)
+        self.group = group
+        group.append(self)
 
     def mark_run(self) -> None:
         """Tells `summary` that the site runs in FP8. Code that bypasses `project` must call it."""

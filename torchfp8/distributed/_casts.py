@@ -14,7 +14,7 @@ from torchfp8._tensor.operand import LINE, WHOLE, CastSpec, Operand
 from torchfp8.distributed._collectives import Groups, reduce_amax, reduce_amaxes
 
 
-class Cut(NamedTuple):
+class AxisSharding(NamedTuple):
     """The groups among which an axis is divided.
 
     Where the parts split tiles, a rank puts `lead` zeros before its own, so that it has the tiles
@@ -37,9 +37,9 @@ class Cut(NamedTuple):
         return kept.clone(memory_format=torch.contiguous_format)
 
 
-class Cuts(NamedTuple):
-    rows: Cut = Cut()
-    columns: Cut = Cut()
+class MatrixSharding(NamedTuple):
+    rows: AxisSharding = AxisSharding()
+    columns: AxisSharding = AxisSharding()
 
     @property
     def divide_anything(self) -> bool:
@@ -51,7 +51,7 @@ class Part(NamedTuple):
 
     x: Tensor
     spec: CastSpec
-    cuts: Cuts
+    sharding: MatrixSharding
     delayed_amaxes: Tensor | None
     role: int
 
@@ -68,17 +68,17 @@ def measure(parts: Sequence[Part]) -> list[Operand]:
 
 def _spanning_amaxes(part: Part) -> dict[str, tuple[Tensor, Groups]]:
     """Of the tiles that span an axis, with the groups that divide them."""
-    x, spec, cuts, delayed_amaxes, role = part
+    x, spec, sharding, delayed_amaxes, role = part
     by_row, by_column = (scaling is not None and scaling.tile == LINE for scaling in spec)
     amaxes = {}
     if spec.has_tile(WHOLE):
-        groups = cuts.rows.groups + cuts.columns.groups
+        groups = sharding.rows.groups + sharding.columns.groups
         amaxes["whole"] = ops._amax_candidates(x, delayed_amaxes, role), groups
     if by_column:
         rows, columns = ops._line_amax(x).split(matrix_shape(x.shape))
-        amaxes["columns"] = columns, cuts.rows.groups
+        amaxes["columns"] = columns, sharding.rows.groups
     if by_row:
-        amaxes["rows"] = rows if by_column else ops.amax(x, LINE).flatten(), cuts.columns.groups
+        amaxes["rows"] = rows if by_column else ops.amax(x, LINE).flatten(), sharding.columns.groups
     return amaxes
 
 
@@ -88,31 +88,35 @@ def _with_split_tiles(
     rows: Tensor | None = None,
     columns: Tensor | None = None,
 ) -> Operand:
-    x, spec, cuts = part[:3]
+    x, spec, sharding = part[:3]
     rows, columns = amax_for(spec.rowwise, whole, rows), amax_for(spec.colwise, whole, columns)
-    if cuts.rows.splits_tiles or cuts.columns.splits_tiles:
+    if sharding.rows.splits_tiles or sharding.columns.splits_tiles:
         matrix = x.reshape(matrix_shape(x.shape))
         if rows is None and spec.rowwise is not None:
-            rows = _split_tile_amaxes(matrix, spec.rowwise.tile, cuts)
+            rows = _split_tile_amaxes(matrix, spec.rowwise.tile, sharding)
         if columns is None and spec.transposes_exactly:
             columns = None if rows is None else rows.t().contiguous()
         elif columns is None and spec.colwise is not None:
-            columns = _split_tile_amaxes(matrix.t(), spec.colwise.tile, Cuts(*cuts[::-1]))
+            columns = _split_tile_amaxes(
+                matrix.t(), spec.colwise.tile, MatrixSharding(*sharding[::-1])
+            )
     return Operand(rowwise_amax=rows, colwise_amax=columns)
 
 
-def _split_tile_amaxes(matrix: Tensor, tile: tuple[int, int], cuts: Cuts) -> Tensor | None:
-    """The grid of amaxes, or None if the cuts leave these tiles whole."""
-    split = [dim for dim, cut in enumerate(cuts) if cut.splits_tiles and tile[dim] > 1]
+def _split_tile_amaxes(
+    matrix: Tensor, tile: tuple[int, int], sharding: MatrixSharding
+) -> Tensor | None:
+    """The grid of amaxes, or None if the sharding leaves these tiles whole."""
+    split = [dim for dim, axis in enumerate(sharding) if axis.splits_tiles and tile[dim] > 1]
     if not split:
         return None
     grid = ops.amax(matrix, tile)
     for dim in split:
-        cut, count = cuts[dim], grid.shape[dim]
-        first = cut.start // tile[dim]
-        after = ceil_div(cut.length, tile[dim]) - first - count
+        axis, count = sharding[dim], grid.shape[dim]
+        first = axis.start // tile[dim]
+        after = ceil_div(axis.length, tile[dim]) - first - count
         of_axis = functional.pad(grid, (0, 0) * (1 - dim) + (first, after))
-        grid = reduce_amax(of_axis, cut.groups).narrow(dim, first, count)
+        grid = reduce_amax(of_axis, axis.groups).narrow(dim, first, count)
     return grid.contiguous()
 
 

@@ -52,9 +52,9 @@ class ParallelState:
         ParallelState.__init__(self, state["site"])
         vars(self).update(state)
 
-    def cohort(self) -> list[ParallelState]:
+    def converted_together(self) -> list[ParallelState]:
         """The layers that were converted with this one. They share collectives."""
-        return [parallel_state(site) for site in self.site.cohort]
+        return [parallel_state(site) for site in self.site.group]
 
     def gathers_fp8(self) -> bool:
         return self.shard is not None

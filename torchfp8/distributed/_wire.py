@@ -18,7 +18,7 @@ from torchfp8._tensor.form import grid_shape, packed_scale, padded, tile_count
 from torchfp8._tensor.operand import Operand
 
 
-class Division(NamedTuple):
+class RowSharding(NamedTuple):
     """A matrix whose rows are `outer` runs of `length`. A rank has `chunk` rows of each run.
 
     The last ranks may have fewer, and are padded to `chunk`.
@@ -40,7 +40,7 @@ class Division(NamedTuple):
 class PayloadLayout:
     """The payload of one orientation."""
 
-    division: Division
+    row_sharding: RowSharding
     scaling: Scaling
     transposed: bool
     carries_scales: bool
@@ -51,7 +51,7 @@ class PayloadLayout:
 
     def encode(self, local: Operand) -> list[Tensor]:
         """The flat pieces of the payload. `local` is this rank's padded part, quantized."""
-        lines, depth = self._shape(self.division.chunk)
+        lines, depth = self._shape(self.row_sharding.chunk)
         data, scale = local[2:4] if self.transposed else local[:2]
         assert data is not None and scale is not None  # noqa: PT018
         pieces = [data.view(torch.uint8)[:lines, :depth].contiguous().view(-1)]
@@ -62,7 +62,7 @@ class PayloadLayout:
 
     def encode_part(self, whole: Tensor, rank: int) -> Tensor:
         """The payload, cut from the FP8 data of the matrix at full size."""
-        _, length, chunk, ranks, _ = self.division
+        _, length, chunk, ranks, _ = self.row_sharding
         lines, depth = self._shape(length)
         before, _, after = self._pieces()[0]
         data = whole.view(torch.uint8)[:lines, :depth].reshape(before, length, after)
@@ -71,7 +71,7 @@ class PayloadLayout:
 
     def decode(self, payloads: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
         """Joins [ranks, size] bytes. `scale` is needed unless the payloads carry the scales."""
-        length = self.division.length
+        length = self.row_sharding.length
         lines, depth = self._shape(length)
         shapes = self._pieces()
         parts = payloads[:, : self.size].split([math.prod(shape) for shape in shapes], dim=1)
@@ -84,12 +84,14 @@ class PayloadLayout:
         return padded(data), scale
 
     def _shape(self, run: int) -> tuple[int, int]:
-        rows = self.division.outer * run
-        return (self.division.width, rows) if self.transposed else (rows, self.division.width)
+        rows = self.row_sharding.outer * run
+        return (
+            (self.row_sharding.width, rows) if self.transposed else (rows, self.row_sharding.width)
+        )
 
     def _pieces(self) -> list[tuple[int, int, int]]:
         """Each piece's shape in bytes, with the divided dimension in the middle."""
-        outer, _, chunk, _, width = self.division
+        outer, _, chunk, _, width = self.row_sharding
         pieces = [(width * outer, chunk, 1) if self.transposed else (outer, chunk, width)]
         if self.carries_scales:
             tiles = chunk // rows_in_tile(self.scaling, self.transposed)

@@ -22,7 +22,7 @@ struct FusedActivation : torch::autograd::Function<FusedActivation> {
   static constexpr bool is_traceable = true;
 
   static Tensor forward(AutogradContext* context, const Tensor& first, const OptionalTensor& second,
-                        ActivationStage* stage, Saving saving, const Forms& forms,
+                        ActivationStage* stage, Saving saving, const ResultSpec& forms,
                         OptionalTensor* reported) {
     const Produced hidden = stage->forward(first, or_undefined(second), {forms}, saving);
     *reported = if_defined(forms.line_amax ? hidden.line_amax : hidden.block_amax);
@@ -52,7 +52,7 @@ std::tuple<Tensor, OptionalTensor> fused_activation(const Tensor& gate, const Op
   const bool records =
       at::GradMode::is_enabled() && (gate.requires_grad() || (is_given(up) && up->requires_grad()));
   const Saving saving = saves_fp8 ? Saving::kFp8 : Saving::kValues;
-  const Forms forms{
+  const ResultSpec forms{
       .values = true, .block_amax = report == "tensor", .line_amax = report == "lines"};
   ActivationStage stage(activation, is_packed);
   OptionalTensor reported;

@@ -12,7 +12,7 @@ enum class Saving : uint8_t { kNothing, kValues, kFp8 };
 
 // A result of the activation, for the layer that has these delayed amaxes.
 struct Request {
-  Forms forms;
+  ResultSpec forms;
   Tensor delayed_amaxes;
 };
 

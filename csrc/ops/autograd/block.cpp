@@ -205,10 +205,10 @@ Tensor Block::finish_mlp(variable_list outputs, const Tensor& residual) {
   // If no gradient goes further than this layer, it saves its input as it would alone.
   const bool saves_input = down.needed.weight && !down.needed.input;
   const CastSpec spec = casts_for(recipe, false, saves_input).input;
-  const Forms forms{.values = !recipe.output || (saves_input && !recipe.grad_weight),
-                    .rows = spec.rowwise,
-                    .columns = spec.colwise,
-                    .block_amax = down.delayed_amaxes().defined()};
+  const ResultSpec forms{.values = !recipe.output || (saves_input && !recipe.grad_weight),
+                         .rows = spec.rowwise,
+                         .columns = spec.colwise,
+                         .block_amax = down.delayed_amaxes().defined()};
   const Saving saving = recipe.grad_weight ? Saving::kFp8 : Saving::kValues;
   c10::SymDimVector size(outputs[0].sym_sizes().begin(), outputs[0].sym_sizes().end());
   size.back() /= activation_.is_packed() ? 2 : 1;

@@ -12,13 +12,14 @@ namespace {
 constexpr int kInput = 0;
 constexpr int kGradOutput = 2;
 
-constexpr std::array kFlags{
-    std::pair{"values", &Forms::values}, std::pair{"block_amax", &Forms::block_amax},
-    std::pair{"column_sums", &Forms::column_sums}, std::pair{"line_amax", &Forms::line_amax}};
-constexpr std::array kCasts{std::pair{std::string_view("rows="), &Forms::rows},
-                            std::pair{std::string_view("columns="), &Forms::columns}};
+constexpr std::array kFlags{std::pair{"values", &ResultSpec::values},
+                            std::pair{"block_amax", &ResultSpec::block_amax},
+                            std::pair{"column_sums", &ResultSpec::column_sums},
+                            std::pair{"line_amax", &ResultSpec::line_amax}};
+constexpr std::array kCasts{std::pair{std::string_view("rows="), &ResultSpec::rows},
+                            std::pair{std::string_view("columns="), &ResultSpec::columns}};
 
-bool add_word(Forms& forms, std::string_view word) {
+bool add_word(ResultSpec& forms, std::string_view word) {
   for (const auto& [name, flag] : kFlags) {
     if (word == name) {
       forms.*flag = true;
@@ -50,8 +51,8 @@ Activation parse_activation(std::string_view name) {
 // two `halves`, twice as wide.
 class Result {
  public:
-  Result(const Forms& forms, const Tensor& like, const OptionalTensor& step = {}, int operand = 0,
-         int halves = 1)
+  Result(const ResultSpec& forms, const Tensor& like, const OptionalTensor& step = {},
+         int operand = 0, int halves = 1)
       : forms_(forms),
         like_(like),
         step_(or_undefined(step)),
@@ -175,7 +176,7 @@ class Result {
     out_.column_sums = or_undefined(column_sums);
   }
 
-  Forms forms_;
+  ResultSpec forms_;
   Tensor like_;
   Tensor step_;
   int operand_;
@@ -253,8 +254,8 @@ void run(const Kernels& kernels, const ActivationJob& job) {
 
 }  // namespace
 
-Forms Forms::parse(std::string_view text) {
-  Forms forms;
+ResultSpec ResultSpec::parse(std::string_view text) {
+  ResultSpec forms;
   while (!text.empty()) {
     const std::string_view word = text.substr(0, text.find(' '));
     TORCH_CHECK_VALUE(add_word(forms, word), "unknown form '", word, "'. Use values, ",
@@ -266,7 +267,7 @@ Forms Forms::parse(std::string_view text) {
   return forms;
 }
 
-std::string Forms::text() const {
+std::string ResultSpec::text() const {
   std::string words;
   for (const auto& [prefix, scaling] : kCasts) {
     if (const std::optional<Scaling>& cast = this->*scaling) {
@@ -281,7 +282,7 @@ std::string Forms::text() const {
   return words.substr(0, words.size() - 1);
 }
 
-Produced Produced::take(const Forms& forms, std::vector<Tensor>::iterator& next) {
+Produced Produced::take(const ResultSpec& forms, std::vector<Tensor>::iterator& next) {
   Produced produced{.rows = {.scaling = forms.rows.value_or(Scaling{})},
                     .columns = {.scaling = forms.columns.value_or(Scaling{})}};
   produced.for_each(forms, [&](Tensor& tensor) { tensor = std::move(*next++); });
@@ -296,10 +297,10 @@ std::vector<Tensor> activation_forward(const Tensor& gate, const OptionalTensor&
     check_alike(*up, "up", gate, "gate");
   }
   const Activation function = parse_activation(activation);
-  const Forms saved = saves ? Forms{.rows = kSavedScaling} : Forms{};
-  Result hidden(Forms::parse(hidden_forms), gate, step, kInput);
+  const ResultSpec saved = saves ? ResultSpec{.rows = kSavedScaling} : ResultSpec{};
+  Result hidden(ResultSpec::parse(hidden_forms), gate, step, kInput);
   Result saved_gate(saved, gate);
-  Result saved_up(is_given(up) ? saved : Forms{}, gate);
+  Result saved_up(is_given(up) ? saved : ResultSpec{}, gate);
   on_device(gate.device(), [&](const Kernels& kernels) {
     const Input gated(gate, {}, gate);
     const Input lifted(up, {}, gate);
@@ -334,14 +335,14 @@ std::vector<Tensor> activation_backward(const Tensor& grad, const Tensor& gate,
   TORCH_CHECK_VALUE(is_given(up) || !is_packed, "packed is set, and there is no up. Pass one.");
   TORCH_CHECK_VALUE(up_forms.empty() || (is_given(up) && !is_packed),
                     "grad_up has forms, and is absent or a half of grad_gate. Pass ''.");
-  const Forms forms = Forms::parse(gate_forms);
+  const ResultSpec forms = ResultSpec::parse(gate_forms);
   TORCH_CHECK_VALUE(
       !is_packed || forms.rows || forms.columns || !(forms.block_amax || forms.column_sums),
       "a packed gradient has block_amax and column_sums only beside a cast. Add one.");
   const Activation function = parse_activation(activation);
   Result grad_gate(forms, grad, gate_step, kGradOutput, is_packed ? 2 : 1);
-  Result grad_up(Forms::parse(up_forms), grad, up_step, kGradOutput);
-  Result hidden(Forms::parse(hidden_forms), grad, hidden_step, kInput);
+  Result grad_up(ResultSpec::parse(up_forms), grad, up_step, kGradOutput);
+  Result hidden(ResultSpec::parse(hidden_forms), grad, hidden_step, kInput);
   on_device(grad.device(), [&](const Kernels& kernels) {
     const Input incoming(grad, {}, grad);
     const Input gated(gate, gate_scale, grad);

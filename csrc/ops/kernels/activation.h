@@ -11,7 +11,7 @@ namespace torchfp8::ops {
 
 // The forms of one result. As text it is words in any order, such as
 // "rows=e4m3/1x128/pow2 columns=e4m3/1x128/pow2 column_sums".
-struct Forms {
+struct ResultSpec {
   bool values = false;  // In high precision.
   std::optional<Scaling> rows;
   std::optional<Scaling> columns;
@@ -19,7 +19,7 @@ struct Forms {
   bool column_sums = false;
   bool line_amax = false;  // As the operator of that name gives it. Not beside a cast.
 
-  static Forms parse(std::string_view text);
+  static ResultSpec parse(std::string_view text);
   std::string text() const;
 };
 
@@ -34,7 +34,7 @@ struct Produced {
 
   // Calls `visit` on each tensor of `forms`, in the order in which the operators return them.
   template <class Visit>
-  void for_each(const Forms& forms, const Visit& visit) {
+  void for_each(const ResultSpec& forms, const Visit& visit) {
     const auto visit_if = [&](bool wanted, auto&... parts) {
       if (wanted) {
         (visit(parts), ...);
@@ -49,7 +49,7 @@ struct Produced {
   }
 
   // Takes its tensors from an operator's result, and moves `next` past them.
-  static Produced take(const Forms& forms, std::vector<Tensor>::iterator& next);
+  static Produced take(const ResultSpec& forms, std::vector<Tensor>::iterator& next);
 };
 
 // hidden = activation(gate) * up, or without `up`, activation(gate). `activation` is "silu",

@@ -43,8 +43,10 @@ def _watch(unit: nn.Module, output: object) -> None:
         for layer, states in found.items():
             shared = _delayed.as_backward_ends(layer.mesh_groups)
             if layer not in shared.layers:
-                # All of the cohort, so that neither the size nor the order depends on the rank.
-                peers = [x for x in layer.cohort() if x.mesh_groups == layer.mesh_groups]
+                # All of them, so that neither the size nor the order depends on the rank.
+                peers = [
+                    x for x in layer.converted_together() if x.mesh_groups == layer.mesh_groups
+                ]
                 peers = [x for x in peers if x.record is not None]
                 shared.add(peers, _delayed.histories(peers, layer.record.param.device, own=True))
             shared.add([], states)

@@ -20,7 +20,7 @@ from torchfp8.distributed import _wire
 from torchfp8.distributed._collectives import groups_of, reduce_amax
 from torchfp8.distributed._parallel_state import ParallelState, parallel_state
 from torchfp8.distributed._tp.plan import chunks, feature_cut
-from torchfp8.distributed._wire import Division, PayloadLayout
+from torchfp8.distributed._wire import PayloadLayout, RowSharding
 
 
 class Measurement(NamedTuple):
@@ -58,11 +58,11 @@ class WeightShard:
         # Loading a checkpoint leaves no trace on an empty shard, and ranks must agree on staleness.
         self.sees_every_write = all(every_part[0]) and all(every_part[1])
 
-        division = Division(1, rows, ceil_div(rows, ranks), ranks, columns)
+        row_sharding = RowSharding(1, rows, ceil_div(rows, ranks), ranks, columns)
         assert state.site.recipe.output is not None
         scaling = state.site.recipe.output.b
         self.form, self.tile = Form(scaling, (rows, columns)), scaling.tile
-        self.layout = PayloadLayout(division, scaling, False, carries_scales=self.tile[1] != 0)
+        self.layout = PayloadLayout(row_sharding, scaling, False, carries_scales=self.tile[1] != 0)
         self.measurement: Measurement | None = None
         self.forward_amaxes: Tensor | None = None
 
@@ -73,7 +73,7 @@ class WeightShard:
             dims = [dim for dim, place in later if place.is_shard(axis)]
             if feature_cut(parameter.device_mesh, dims, length, recipe.text).splits_tiles:
                 return "tensor parallelism splits a tile"
-        _, length, chunk, ranks, _ = self.layout.division
+        _, length, chunk, ranks, _ = self.layout.row_sharding
         if self.layout.carries_scales and chunk % self.tile[0]:
             return f"shards of {chunk} rows split a {self.tile[0]}x{self.tile[1]} tile"
         # FSDP2 lets an uneven shard send nothing beside its rows.
@@ -121,28 +121,28 @@ class WeightShard:
 
     def encode(self, local: Tensor, amaxes: Tensor) -> Tensor:
         """This rank's payload."""
-        division, own = self.layout.division, None
+        row_sharding, own = self.layout.row_sharding, None
         if self.tile == WHOLE:
             own = amaxes[:1]
         elif self.tile == LINE:
-            own = amaxes[self.rank * division.chunk :][: division.chunk]
-            own = functional.pad(own, (0, division.chunk - len(own)))
-        cast = ops.quantize(division.padded(local[None]), self.form.scaling.text, None, own)
+            own = amaxes[self.rank * row_sharding.chunk :][: row_sharding.chunk]
+            own = functional.pad(own, (0, row_sharding.chunk - len(own)))
+        cast = ops.quantize(row_sharding.padded(local[None]), self.form.scaling.text, None, own)
         payload = _wire.concatenated(self.layout.encode(Operand(*cast)))
         # With uneven shards, FSDP2 accepts no other shape.
-        return payload if own is None else payload.view(division.chunk, division.width)
+        return payload if own is None else payload.view(row_sharding.chunk, row_sharding.width)
 
     def decode(self, payloads: Tensor, amaxes: Tensor) -> dict[str, Tensor]:
         scale, is_whole = None, self.tile == WHOLE
         if not self.layout.carries_scales:
             scale = _wire.shared_scale(amaxes[:1] if is_whole else amaxes, self.form.scaling)
-        cast = self.layout.decode(payloads.view(self.layout.division.ranks, -1), scale)
+        cast = self.layout.decode(payloads.view(self.layout.row_sharding.ranks, -1), scale)
         return parts_of(Operand(*cast, block_amax=amaxes[1:] if is_whole else None))
 
     def _current_amaxes(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         if self.measurement is None or self.measurement.stamp != self.stamp():
-            cohort = (member.shard for member in self.state.cohort())
-            alike = [shard for shard in cohort if shard is not None and shard.groups == self.groups]
+            shards = (member.shard for member in self.state.converted_together())
+            alike = [shard for shard in shards if shard is not None and shard.groups == self.groups]
             measure_together(alike, reusable=False)
         assert self.measurement is not None
         (amaxes, _, reusable), stack = self.measurement, self.stack()

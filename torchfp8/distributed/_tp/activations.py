@@ -22,7 +22,7 @@ from torchfp8._tensor.operand import (
     parts_of,
 )
 from torchfp8.distributed import _casts, _wire
-from torchfp8.distributed._casts import Cut, Cuts, Part
+from torchfp8.distributed._casts import AxisSharding, MatrixSharding, Part
 from torchfp8.distributed._collectives import (
     Groups,
     gather_bytes,
@@ -31,7 +31,7 @@ from torchfp8.distributed._collectives import (
     reduce_amax,
 )
 from torchfp8.distributed._tp import pipelining
-from torchfp8.distributed._wire import Division, PayloadLayout
+from torchfp8.distributed._wire import PayloadLayout, RowSharding
 
 
 def has_divided_tokens(x: DTensor) -> bool:
@@ -49,24 +49,26 @@ def gather_casts(x: DTensor, spec: CastSpec, delayed_amaxes: Tensor | None, role
     groups, rank, ranks = groups_of(mesh, [0]), mesh.get_local_rank(), mesh.size()
     inner, local = math.prod(x.shape[dim + 1 : -1]), x._local_tensor
     chunk = ceil_div(x.shape[dim], ranks) * inner
-    division = Division(math.prod(x.shape[:dim]), x.shape[dim] * inner, chunk, ranks, x.shape[-1])
-    local = local.reshape(division.outer, local.shape[dim] * inner, division.width)
-    local = division.padded(local)
+    row_sharding = RowSharding(
+        math.prod(x.shape[:dim]), x.shape[dim] * inner, chunk, ranks, x.shape[-1]
+    )
+    local = local.reshape(row_sharding.outer, local.shape[dim] * inner, row_sharding.width)
+    local = row_sharding.padded(local)
 
     sides = [(scaling, bool(turned)) for turned, scaling in enumerate(spec) if scaling]
-    split = {turned: _splits_tiles(division, scaling, turned) for scaling, turned in sides}
+    split = {turned: _splits_tiles(row_sharding, scaling, turned) for scaling, turned in sides}
     intact = CastSpec(*(None if split.get(bool(i)) else scaling for i, scaling in enumerate(spec)))
-    own = Part(local, intact, Cuts(rows=Cut(groups)), delayed_amaxes, role)
+    own = Part(local, intact, MatrixSharding(rows=AxisSharding(groups)), delayed_amaxes, role)
     [amaxes] = _casts.measure([own])
     casts = _casts.cast(local, intact, amaxes, records=delayed_amaxes is not None)
 
     group, decoded = mesh.get_group().group_name, {}
-    if pipelining.is_on() and _is_plain_matrix(division, spec.rowwise):
-        decoded[False] = _gather_for_pipelining(casts, division, sides.pop(0)[0], group)
+    if pipelining.is_on() and _is_plain_matrix(row_sharding, spec.rowwise):
+        decoded[False] = _gather_for_pipelining(casts, row_sharding, sides.pop(0)[0], group)
     layouts, scales, pieces = [], [], []
     for scaling, turned in sides:
         is_own = not split[turned] and _wire.rows_in_tile(scaling, turned) != 0
-        layout = PayloadLayout(division, scaling, turned, carries_scales=is_own)
+        layout = PayloadLayout(row_sharding, scaling, turned, carries_scales=is_own)
         scale = casts.colwise_scale if turned else casts.rowwise_scale
         if split[turned]:
             data, scale = _cast_in_place_of_whole(local, layout, rank, groups)
@@ -84,18 +86,18 @@ def gather_casts(x: DTensor, spec: CastSpec, delayed_amaxes: Tensor | None, role
     return Operand(*both)._replace(block_amax=casts.block_amax)
 
 
-def _is_plain_matrix(division: Division, scaling: Scaling | None) -> bool:
+def _is_plain_matrix(row_sharding: RowSharding, scaling: Scaling | None) -> bool:
     """Whether each rank's cast is some rows of the whole one, with no padding and no tiles."""
-    outer, length, chunk, ranks, width = division
+    outer, length, chunk, ranks, width = row_sharding
     is_padded = chunk * ranks != length or outer * chunk % _C.PADDING or width % _C.PADDING
     return scaling is not None and scaling.tile in (WHOLE, LINE) and not is_padded
 
 
 def _gather_for_pipelining(
-    casts: Operand, division: Division, scaling: Scaling, group: str
+    casts: Operand, row_sharding: RowSharding, scaling: Scaling, group: str
 ) -> tuple[Tensor, Tensor]:
     """The data travels alone, so that a GEMM can begin on each rank's rows as they arrive."""
-    outer, _, chunk, ranks, _ = division
+    outer, _, chunk, ranks, _ = row_sharding
 
     def gathered(rows: Tensor) -> Tensor:
         by_rank = gather_rows(rows, ranks, group)
@@ -109,16 +111,16 @@ def _gather_for_pipelining(
     return gathered(data.view(torch.uint8)), scale
 
 
-def _splits_tiles(division: Division, scaling: Scaling, transposed: bool) -> bool:
+def _splits_tiles(row_sharding: RowSharding, scaling: Scaling, transposed: bool) -> bool:
     side = _wire.rows_in_tile(scaling, transposed)
-    return side > 1 and bool(division.chunk % side or division.length % side)
+    return side > 1 and bool(row_sharding.chunk % side or row_sharding.length % side)
 
 
 def _cast_in_place_of_whole(
     local: Tensor, layout: PayloadLayout, rank: int, groups: Groups
 ) -> tuple[Tensor, Tensor]:
     """Quantizes the whole matrix with zeros for other ranks' tokens, but with the true amaxes."""
-    _, length, chunk, ranks, width = layout.division
+    _, length, chunk, ranks, width = layout.row_sharding
     whole = functional.pad(local, (0, 0, rank * chunk, (ranks - rank - 1) * chunk))[:, :length]
     matrix = whole.reshape(-1, width)
     matrix = matrix.t() if layout.transposed else matrix

@@ -10,7 +10,7 @@ from torchfp8._native import ops
 from torchfp8._tensor.float8_tensor import Float8Tensor, Kind
 from torchfp8._tensor.form import Form, matrix_shape
 from torchfp8._tensor.operand import GRAD_OUTPUT, CastSpec, Operand, parts_of
-from torchfp8.distributed._casts import Cuts, Part, cast, measure
+from torchfp8.distributed._casts import MatrixSharding, Part, cast, measure
 
 
 @dataclass
@@ -18,12 +18,12 @@ class Gradient:
     """How one call's gradient is cast ahead of the layer. With an empty spec, it is not."""
 
     spec: CastSpec
-    cuts: Cuts
+    sharding: MatrixSharding
     delayed_amaxes: Tensor | None
     is_summed: bool  # For the bias.
 
     def cast(self, grad: Tensor) -> Tensor:
-        [known] = measure([Part(grad, self.spec, self.cuts, self.delayed_amaxes, GRAD_OUTPUT)])
+        [known] = measure([Part(grad, self.spec, self.sharding, self.delayed_amaxes, GRAD_OUTPUT)])
         records = self.delayed_amaxes is not None
         parts = parts_of(cast(grad, self.spec, known, records=records, sums=self.is_summed))
         return CastGradient.like(grad, {**parts, "exact": grad}, self.spec)

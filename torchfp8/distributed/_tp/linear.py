@@ -23,7 +23,7 @@ from torchfp8._tensor.operand import (
     parts_of,
 )
 from torchfp8._tensor.wrapper import values_of
-from torchfp8.distributed._casts import Cuts, Part, measure
+from torchfp8.distributed._casts import MatrixSharding, Part, measure
 from torchfp8.distributed._tp import pipelining
 from torchfp8.distributed._tp.activations import gather_casts, has_divided_tokens
 from torchfp8.distributed._tp.gradients import CastGradient, Gradient
@@ -52,7 +52,7 @@ def parallel_linear(
     x, w = plan.inputs.aligned(x), plan.outputs.aligned(plan.inputs.aligned(w), dim=-2)
     b = None if b is None else plan.outputs.aligned(b)
     input_cuts, weight_cuts, grad_cuts = (
-        Cuts() if ranks_agree else Cuts(*axes)
+        MatrixSharding() if ranks_agree else MatrixSharding(*axes)
         for axes in (
             (plan.tokens, plan.inputs),
             (plan.outputs, plan.inputs),

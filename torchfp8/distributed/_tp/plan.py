@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from torchfp8._tensor.form import ceil_div
 from torchfp8._tensor.operand import casts_for
-from torchfp8.distributed._casts import Cut
+from torchfp8.distributed._casts import AxisSharding
 from torchfp8.distributed._collectives import groups_of
 
 
@@ -26,9 +26,9 @@ class Plan(NamedTuple):
     grad_weight: Sequence[Placement]
     grad_bias: Sequence[Placement]
     # How the tokens are divided, the input's features and the output's.
-    tokens: Cut
-    inputs: Cut
-    outputs: Cut
+    tokens: AxisSharding
+    inputs: AxisSharding
+    outputs: AxisSharding
 
     def adds_bias(self) -> bool:
         """Of the ranks whose outputs are summed, only the first does."""
@@ -60,46 +60,46 @@ def plan_for(input: Tensor, weight: Tensor, recipe: str) -> Plan:
         Shard(input.ndim - 1),
     )
     rows: list[tuple[Placement, ...]] = []
-    cuts: tuple[list[int], ...] = ([], [], [])
+    sharding: tuple[list[int], ...] = ([], [], [])
     for dim, (place, given) in enumerate(zip(weight.placements, input.placements, strict=True)):
         if place == Shard(0):
             rows.append((whole, place, features, features, summed, place, place))
-            cuts[2].append(dim)
+            sharding[2].append(dim)
         elif place == Shard(1):
             rows.append((features, whole, summed, whole, features, place, whole))
-            cuts[1].append(dim)
+            sharding[1].append(dim)
         elif place != whole:
             raise ValueError(
                 f"the weight is placed as {weight.placements}. Use Shard(0), Shard(1) or Replicate."
             )
         elif type(given) is Shard and given != features:
             rows.append((given, whole, given, given, given, summed, summed))
-            cuts[0].append(dim)
+            sharding[0].append(dim)
         else:
             rows.append((whole,) * 7)
     fields: list[Any] = [
         *zip(*rows, strict=True),
-        Cut(groups_of(mesh, cuts[0])),
-        feature_cut(mesh, cuts[1], int(weight.shape[1]), recipe),
-        feature_cut(mesh, cuts[2], int(weight.shape[0]), recipe),
+        AxisSharding(groups_of(mesh, sharding[0])),
+        feature_cut(mesh, sharding[1], int(weight.shape[1]), recipe),
+        feature_cut(mesh, sharding[2], int(weight.shape[0]), recipe),
     ]
     return Plan(mesh, *fields)
 
 
-def feature_cut(mesh: DeviceMesh, dims: list[int], length: int, recipe: str) -> Cut:
+def feature_cut(mesh: DeviceMesh, dims: list[int], length: int, recipe: str) -> AxisSharding:
     """An axis of the weight, divided along each of the mesh's `dims` in turn."""
     groups = groups_of(mesh, dims)
     side = max((x.tile[1] for spec in casts_for(recipe)[:3] for x in spec if x), default=0)
     if not side or not groups:
-        return Cut(groups)
+        return AxisSharding(groups)
     own, parts = range(length), [range(length)]
     for dim in dims:
         own = chunks(own, mesh.size(dim))[mesh.get_local_rank(dim)]
         parts = [part for span in parts for part in chunks(span, mesh.size(dim))]
     if not any(part.start % side for part in parts if part):
-        return Cut(groups)
+        return AxisSharding(groups)
     lead = own.start % side
-    return Cut(groups, True, lead, own.start - lead, length)
+    return AxisSharding(groups, True, lead, own.start - lead, length)
 
 
 def chunks(indices: range, ranks: int) -> list[range]:
