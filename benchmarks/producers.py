@@ -15,6 +15,7 @@ from benchmarks.measure import Measurement, Pool, Race, Step
 from benchmarks.rivals import OURS, Rival, builders_of, in_both_modes, in_mode
 from benchmarks.settings import Settings
 from torchfp8 import Recipe
+from torchfp8._nn.block import Norm, block
 
 ops = torch.ops.torchfp8
 
@@ -62,7 +63,8 @@ def plain_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def fused_norm(report: str, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return ops._norm.default(x, weight, bias, EPSILON, bias is not None, torch.float32, report)[0]
+    norm = Norm(weight, bias, EPSILON, bias is not None, torch.float32)
+    return block(x, norm)[0] if report == "none" else ops._norm_forward(x, *norm, report)[0]
 
 
 def norms(settings: Settings, ceilings: Ceilings) -> Iterator[Measurement]:
@@ -91,7 +93,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def fused_activation_step(pool: Pool, direction: str, recipe: Recipe) -> Step:
-    """The operators as a fused MLP calls them, in csrc/ops/autograd/mlp.cpp."""
+    """The operators as a fused MLP calls them, in csrc/ops/autograd/block.cpp."""
     scalings, delayed = operand_scalings(recipe), recipe.history is not None
     hidden_rows, hidden_columns = (scaling.text for scaling in scalings["input"])
     amaxes = pool[0][0].new_full((4,), KNOWN_AMAX, dtype=torch.float32) if delayed else None

@@ -5,12 +5,20 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from torchfp8._conversion import adapters, classes, fused_loss, scaling_state, sharing, storing
+from torchfp8._conversion import (
+    adapters,
+    classes,
+    expert_lora,
+    fused_loss,
+    scaling_state,
+    sharing,
+    storing,
+)
 from torchfp8._conversion.fusion import swap as fusion
 from torchfp8._conversion.plan import Features, Plan, check_restorable, make_plan, recipe_taken
 from torchfp8._conversion.selection import Filter
 from torchfp8._conversion.sites import Site, converted_sites, sites
-from torchfp8._nn.experts import FUSED_ACTIVATION
+from torchfp8._nn.experts import FUSED_GATE
 from torchfp8._recipe import Recipe
 from torchfp8._state.site_state import SiteGroup, SiteState, attribute_for, states_of
 from torchfp8._torch_compat import hooks_around, remove_forward_hook
@@ -42,6 +50,7 @@ def convert_back(model: nn.Module) -> None:
     _restore(model, converted)
     sharing.remove(model)
     fusion.unfuse(model)
+    expert_lora.refresh(model)
     fused_loss.apply(model, [])
     for site in found:
         site.declined = None
@@ -72,6 +81,7 @@ def _apply(model: nn.Module, plan: Plan) -> None:
         fusion.unfuse(model)
     fusion.fuse(plan.fusions)
     sharing.install(model, plan.sharing)
+    expert_lora.refresh(model)
     _parallel.prepare(model, plan.gathers)
 
 
@@ -84,7 +94,7 @@ def _restore(model: nn.Module, converted: list[Site]) -> None:
         for module in (site.module, *site.owners()):
             if not _has_converted_site(module):
                 classes.swap(module, classes.unswapped)
-                vars(module).pop(FUSED_ACTIVATION, None)
+                vars(module).pop(FUSED_GATE, None)
 
 
 def _has_converted_site(module: nn.Module) -> bool:

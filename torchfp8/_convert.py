@@ -47,8 +47,9 @@ def convert_to_float8(
             True also fuses any norm or MLP whose arithmetic a trace recognises.
         fuse_loss: Whether a transformers language model, in training and given labels, computes
             its loss with `linear_cross_entropy`. It then returns no logits.
-        experts: Whether a mixture's experts that are held as 3-D parameters convert too. Under
-            "tensorwise" and "delayed" they take "rowwise". `filter_fn` is not asked about them.
+        experts: A mixture's stacked experts convert unless this is False. Under "tensorwise" and
+            "delayed" they take "rowwise". `filter_fn` is not asked about them. True also takes
+            your own modules with stacked weights whose names do not say "expert" or "moe".
         store_frozen: Whether converted weights that need no gradient are kept as FP8 alone, in half
             the memory. `state_dict()` then has their dequantized values.
 

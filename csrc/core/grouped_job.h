@@ -37,6 +37,31 @@ inline GroupedQuantizeJob with_stack_along_memory(GroupedQuantizeJob job) {
   return job;
 }
 
+// A stack that exists only as FP8, cast anew from its bytes. They pass through bf16, in registers.
+struct RequantizeJob {
+  Quantized source;           // One tall matrix, of each group's rows in turn.
+  GroupedQuantizeJob result;  // Its `x` gives one group's shape, and has no data.
+};
+
+// Whether `band` is one of the group's, and all of the group lies within the job's buffers. Only a
+// spoiled table fails this, and the host cannot check one that lies on a GPU.
+TORCHFP8_INLINE bool is_in_bounds(const GroupedQuantizeJob& job, const Group& group,
+                                  unsigned band) {
+  // As unsigned numbers, negative ones are too large.
+  const auto fits = [](uint32_t first, uint32_t count, uint32_t size) {
+    return count <= size && first <= size - count;
+  };
+  const auto rows = static_cast<int32_t>(job.x.rows);
+  if (!fits(group.first_row, group.rows, rows)) {
+    return false;
+  }
+  const auto bands = static_cast<uint32_t>(ceil_div(group.padded_rows(), kBlock));
+  return group.first_depth % kGroupPadding == 0 &&
+         fits(group.first_depth, group.padded_rows(), grouped_depth(rows, job.table.groups)) &&
+         fits(group.first_band, bands, most_bands(rows, job.table.groups)) &&
+         fits(group.first_row_band, 0, group.first_band) && band - group.first_band < bands;
+}
+
 // The group that one of the job's bands belongs to. Its index is kNoGroup if there is none.
 TORCHFP8_INLINE Group group_at(const GroupedQuantizeJob& job, unsigned band) {
   if (job.is_stack()) {
@@ -46,7 +71,11 @@ TORCHFP8_INLINE Group group_at(const GroupedQuantizeJob& job, unsigned band) {
             .first_band = static_cast<int32_t>(band / bands * bands)};
   }
   const int32_t index = job.table.group_of(band);
-  return index == kNoGroup ? Group{.index = kNoGroup} : job.table[index];
+  if (index < 0 || index >= job.table.groups) {
+    return {.index = kNoGroup};
+  }
+  const Group group = job.table[index];
+  return is_in_bounds(job, group, band) ? group : Group{.index = kNoGroup};
 }
 
 // The block of `group` that is the job's block `whole`.
@@ -111,14 +140,15 @@ TORCHFP8_INLINE Orientation columns_of(const GroupedQuantizeJob& job, const Grou
 // `rows` and `columns` are the group's. Tokens are cast as if zeros filled their padded size, but
 // the rows of that padding are not written: there lie the next group's.
 TORCHFP8_INLINE CastTarget target_of(const GroupedQuantizeJob& job, const Group& group,
-                                     const Orientation& rows, const Orientation& columns) {
+                                     const Orientation& rows, const Orientation& columns,
+                                     float* column_sums = nullptr) {
   const bool is_stack = job.is_stack();
   return {.height = is_stack ? group.rows : group.padded_rows(),
           .width = job.x.columns,
           .rows = rows,
           .columns = columns,
           .block_amax = nullptr,
-          .column_sums = nullptr,
+          .column_sums = column_sums,
           .rows_written = is_stack ? padded(group.rows) : group.rows,
           .columns_pitch = is_stack ? padded(job.x.rows)
                                     : larger(grouped_depth<int64_t>(job.x.rows, job.table.groups),

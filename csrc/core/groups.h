@@ -9,8 +9,7 @@
 //   rowwise data     Rows stay where they are, so a product's rows need no gathering.
 //   colwise data     Groups lie side by side, each padded with zeros to a multiple of 32. An idle
 //                    one is 32 zeros, because that GEMM leaves an empty product unwritten.
-//   scales           One for each token, or else each group's in the dense layout, one after
-//   another.
+//   scales           One for each token, or else each group's in the dense layout, in turn.
 #pragma once
 
 #include "core/layout.h"
@@ -105,7 +104,7 @@ struct GroupTable {
 
   TORCHFP8_INLINE Group operator[](int32_t index) const {
     return {.index = index,
-            .rows = sums(kRowSum)[index + 1] - sums(kRowSum)[index],
+            .rows = static_cast<int32_t>(int64_t{sums(kRowSum)[index + 1]} - sums(kRowSum)[index]),
             .first_row = sums(kRowSum)[index],
             .first_depth = sums(kDepthSum)[index],
             .first_band = sums(kBandSum)[index],
@@ -169,7 +168,9 @@ struct SpareRowsJob {
 
   TORCHFP8_INLINE bool is_faulty() const { return table.fault() != kNoGroup; }
   TORCHFP8_INLINE int64_t first_element() const {
-    return is_faulty() ? 0 : table.sums(kRowSum)[table.groups] * width;
+    return is_faulty()
+               ? 0
+               : smaller<int64_t>(larger(table.sums(kRowSum)[table.groups], 0), rows) * width;
   }
   TORCHFP8_INLINE uint16_t filling() const { return is_faulty() ? kNanBits >> 16U : 0; }
 };

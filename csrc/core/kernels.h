@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/activation_job.h"
+#include "core/gate_job.h"
 #include "core/grouped_job.h"
 #include "core/history.h"
 #include "core/loss_job.h"
@@ -34,6 +35,8 @@ class Kernels {
 
   virtual void group_table(const GroupTableJob& job) const = 0;
   virtual void grouped_quantize(const GroupedQuantizeJob& job) const = 0;
+  virtual void requantize(const RequantizeJob& job) const = 0;
+  virtual void gate(const GateJob& job) const = 0;
   virtual void fill_spare_rows(const SpareRowsJob& job) const = 0;
 
   virtual void advance_history(const AdvanceJob& job) const = 0;

@@ -11,11 +11,6 @@ namespace {
 
 using Buffer = std::array<float, kBlock>;
 
-struct VectorMath {
-  [[gnu::always_inline]] static float decay(float x) { return decay_of(x); }
-  [[gnu::always_inline]] static float reciprocal(float x) { return 1 / x; }
-};
-
 TORCHFP8_VECTORIZED void evaluate(Activation activation, const float* gate, int count, float* value,
                                   float* slope) {
   if (activation == Activation::kGelu) {

@@ -1,5 +1,6 @@
 // The kernels for experts: Note [Groups].
-#include "cpu/cast_block.h"
+#include "cpu/grouped.h"
+
 #include "cpu/kernels.h"
 
 namespace torchfp8::cpu {
@@ -31,6 +32,17 @@ void CpuKernels::grouped_quantize(const GroupedQuantizeJob& job) const {
     }
   };
   in_shares(thread_count(threads_, blocks, elements), blocks, cast_blocks);
+}
+
+void CpuKernels::requantize(const RequantizeJob& job) const {
+  in_bands(threads_, lanes_, job.result, [&](Band& band) {
+    const int64_t first_line = (band.group.index * job.result.x.rows) + band.first_row;
+    for (int i = 0; i < band.rows; ++i) {
+      decode_row(lanes_, job.source, first_line + i, band.row(i));
+      band.round_row(i, Dtype::kBFloat16, nullptr);
+    }
+    band.cast(nullptr);
+  });
 }
 
 void CpuKernels::fill_spare_rows(const SpareRowsJob& job) const {

@@ -21,6 +21,8 @@ class CpuKernels final : public Kernels {
   bool dequantizes_to(Dtype dtype) const override { return dtype == Dtype::kFloat32; }
   void group_table(const GroupTableJob& job) const override;
   void grouped_quantize(const GroupedQuantizeJob& job) const override;
+  void requantize(const RequantizeJob& job) const override;
+  void gate(const GateJob& job) const override;
   void fill_spare_rows(const SpareRowsJob& job) const override;
   void advance_history(const AdvanceJob& job) const override;
   void record_amax(const RecordJob& job) const override;

@@ -29,4 +29,10 @@ namespace torchfp8::cpu {
   return series * from_bits(exponent << 23U);
 }
 
+// The `Math` of core/activation_job.h.
+struct VectorMath {
+  [[gnu::always_inline]] static float decay(float x) { return decay_of(x); }
+  [[gnu::always_inline]] static float reciprocal(float x) { return 1 / x; }
+};
+
 }  // namespace torchfp8::cpu

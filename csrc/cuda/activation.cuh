@@ -43,12 +43,13 @@ struct Floats {
     return values;
   }
 
-  static __device__ __forceinline__ Floats decoded(uint2 codes, float scale) {
+  static __device__ __forceinline__ Floats decoded(uint2 codes, float scale,
+                                                   Format format = Format::kE4M3) {
     Floats values;
 #pragma unroll
     for (int i = 0; i < kOctet; i += 2) {
       const uint32_t word = i < 4 ? codes.x : codes.y;
-      const float2 pair = decode_pair(i % 4 == 0 ? word : high_half(word), Format::kE4M3);
+      const float2 pair = decode_pair(i % 4 == 0 ? word : high_half(word), format);
       values.at[i] = pair.x * scale;
       values.at[i + 1] = pair.y * scale;
     }

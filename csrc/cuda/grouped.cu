@@ -1,8 +1,7 @@
 // The kernels for experts. They read the groups' sizes on the device, so the host never waits, and
 // their launches do not depend on how many groups there are. See Note [Groups].
-#include <new>
-
-#include "cuda/cast_block.cuh"
+#include "cuda/activation.cuh"
+#include "cuda/grouped_block.cuh"
 #include "cuda/kernels.h"
 
 namespace torchfp8::cuda {
@@ -30,13 +29,6 @@ __global__ void __launch_bounds__(kTableThreads) group_table_kernel(const GroupT
   }
 }
 
-struct GroupedShared {
-  CastShared cast;
-  // The group's two Orientations. Threads choose between them at run time, which in registers would
-  // need a stack. They are bytes because shared memory takes no type that has initializers.
-  alignas(Orientation) unsigned char sides[2][sizeof(Orientation)];
-};
-
 // The quantize kernel, with each block of 128x128 inside one group. The grid has the most blocks
 // that any offsets need, and those left over return at once.
 // Traffic per element: the input once, and one byte for each orientation.
@@ -45,24 +37,39 @@ __global__ void __launch_bounds__(kCastThreads, kDtype == Dtype::kFloat32 ? 2 : 
     grouped_quantize_kernel(const TORCHFP8_GRID_CONSTANT GroupedQuantizeJob job, bool vectorizable,
                             unsigned blocks_across) {
   TORCHFP8_SHARED(GroupedShared, shared);
-  // Last block first: whatever wrote or measured x just now left its end in the L2 cache.
-  const BlockPlace whole = BlockPlace::at(gridDim.x - 1 - blockIdx.x, blocks_across);
-  const Group group = group_at(job, whole.down);
-  if (group.index == kNoGroup) {
-    return;
+  const GroupedBlock block(job, blocks_across);
+  if (block.exists()) {
+    block.cast(load_patch<kDtype, false>(matrix_of(job, block.group), vectorizable, block.at), job,
+               nullptr, shared);
   }
-  const BlockPlace at = place_in(group, whole, blocks_across);
-  const auto patch = load_patch<kDtype, false>(matrix_of(job, group), vectorizable, at);
-  // Two warps work these out while the loads are in flight.
-  if (threadIdx.x == 0) {
-    new (shared.sides[0]) Orientation(rows_of(job, group));
-  } else if (threadIdx.x == kWarp) {
-    new (shared.sides[1]) Orientation(columns_of(job, group));
+}
+
+// The same, for a stack that is read from its FP8 bytes. A patch lies within one tile of each of
+// its rows, so it reads 8 scales, through the L1 cache.
+// Traffic per element: one byte read, and one for each orientation.
+__global__ void __launch_bounds__(kCastThreads, 2)
+    requantize_kernel(const TORCHFP8_GRID_CONSTANT RequantizeJob job, unsigned blocks_across) {
+  TORCHFP8_SHARED(GroupedShared, shared);
+  const GroupedBlock block(job.result, blocks_across);
+  const Quantized& source = job.source;
+  const PatchCorner corner(block, job.result.x.columns);
+  const int64_t first_line = block.group.index * job.result.x.rows;
+  uint2 codes[kOctet];
+  float scales[kOctet];
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) {
+    const int64_t line = first_line + corner.readable_row(i);
+    const uint8_t* data = source.data + (line * padded(source.extent.depth)) + corner.column;
+    codes[i] = load_global(reinterpret_cast<const uint2*>(data));
+    scales[i] = source.scale_at(line, corner.column);
   }
-  __syncthreads();
-  const auto* sides = reinterpret_cast<const Orientation*>(shared.sides);
-  cast_block</*kEndsAnywhere=*/true>(patch, target_of(job, group, sides[0], sides[1]), at,
-                                     shared.cast);
+  Patch<Dtype::kBFloat16> patch;
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) {
+    const Floats values = Floats::decoded(codes[i], scales[i], source.scaling.format);
+    patch.rows[i] = corner.kept(i, Octet<Dtype::kBFloat16>::from(values.at));
+  }
+  block.cast(patch, job.result, nullptr, shared);
 }
 
 // Threads stride over vectors of 16 bytes. Traffic: the spare rows, written once.
@@ -90,6 +97,12 @@ void CudaKernels::grouped_quantize(const GroupedQuantizeJob& job) const {
     launch(grouped_quantize_kernel<kDtype>, across * job.bands(), kCastThreads, stream_, job,
            vectorizable, static_cast<unsigned>(across));
   });
+}
+
+void CudaKernels::requantize(const RequantizeJob& job) const {
+  const int64_t across = ceil_div(job.result.x.columns, kBlock);
+  launch(requantize_kernel, across * job.result.bands(), kCastThreads, stream_, job,
+         static_cast<unsigned>(across));
 }
 
 void CudaKernels::fill_spare_rows(const SpareRowsJob& job) const {

@@ -33,6 +33,9 @@ void register_kernels(torch::Library& library) {
   library.impl("_group_table", TORCH_FN(group_table));
   library.impl("_grouped_line_amax", TORCH_FN(grouped_line_amax));
   library.impl("_grouped_quantize", TORCH_FN(grouped_quantize));
+  library.impl("_requantize", TORCH_FN(requantize));
+  library.impl("_gate_forward", TORCH_FN(gate_forward));
+  library.impl("_gate_backward", TORCH_FN(gate_backward));
   library.impl("_grouped_scaled_mm", TORCH_FN(grouped_scaled_mm));
   library.impl("_grouped_scaled_mm.one_gemm", TORCH_FN(grouped_scaled_mm));
   library.impl("_grouped_mm", TORCH_FN(grouped_mm));
@@ -85,6 +88,15 @@ TORCH_LIBRARY(torchfp8, library) {
            "_grouped_line_amax(Tensor x, Tensor? table, SymInt groups) -> Tensor",
            "_grouped_quantize(Tensor x, Tensor? table, SymInt groups, str? rows, str? columns, "
            "Tensor? lines=None, int least_depth=0) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+           "_requantize(Tensor data, Tensor scale, str scaling, SymInt[] size, str target, "
+           "bool transposes, Tensor? after=None) -> (Tensor, Tensor)",
+           "_gate_forward(Tensor gate_up, Tensor? bias, Tensor? row_weights, Tensor table, "
+           "SymInt groups, str gate, bool values, str? rows, str? columns) "
+           "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+           "_gate_backward(Tensor grad, Tensor saved, Tensor saved_scale, Tensor? bias, "
+           "Tensor? row_weights, Tensor table, SymInt groups, str gate, bool values, str? rows, "
+           "str? columns, int least_depth=0) "
+           "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
            "_advance_history(Tensor(a!) history, Tensor(b!) seen, Tensor pending, "
            "bool most_recent, float margin) -> Tensor",
            "_record_amax(Tensor(a!) pending, Tensor step, Tensor? input, Tensor? weight, "
@@ -132,9 +144,9 @@ TORCH_LIBRARY_IMPL(torchfp8, Autograd, library) {
                            "_grouped_scaled_mm", "_grouped_scaled_mm.one_gemm", "_grouped_mm"}) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
-  for (const char* name :
-       {"_scaled_addmm", "_stack_amax_candidates", "_stack_line_amax", "_stack_quantize",
-        "_norm_quantize", "_rope_forward", "_rope_backward"}) {
+  for (const char* name : {"_scaled_addmm", "_stack_amax_candidates", "_stack_line_amax",
+                           "_stack_quantize", "_norm_quantize", "_rope_forward", "_rope_backward",
+                           "_requantize", "_gate_forward", "_gate_backward"}) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
   // A bias would expect one, so backward raises.

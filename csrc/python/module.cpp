@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "core/gate_job.h"
 #include "core/producer_job.h"
 #include "core/recipe.h"
 #include "core/rope_job.h"
@@ -48,6 +49,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("BLOCK") = torchfp8::kBlock;
   module.attr("WIDEST_HEAD") = torchfp8::kWidestHead;
   module.attr("HEAD_MULTIPLE") = torchfp8::kHeadMultiple;
+  module.attr("GATE_WIDTH_MULTIPLE") = torchfp8::kGateWidthMultiple;
   module.def("next_node_position", &torchfp8::ops::next_node_position);
   module.def("running_node_position", &torchfp8::ops::running_node_position);
   module.def("presets", [] { return torchfp8::kPresets; });

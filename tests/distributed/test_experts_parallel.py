@@ -6,11 +6,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from parallel_support import mesh_of, whole
+from support import assert_identical, relative_error
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import torchfp8
+from benchmarks.recorder import Recorder
 
 pytestmark = pytest.mark.ranks(2)
 transformers = pytest.importorskip("transformers")
@@ -36,28 +38,73 @@ def routed(device, tokens, among):
 
 
 @pytest.mark.parametrize("converts_first", [True, False])
-@pytest.mark.filterwarnings("ignore:torchfp8. fsdp_all_gather")
 def test_fsdp_averages_the_gradients_of_different_routings(device, converts_first):
     experts, rank = mixtral_experts(device), dist.get_rank()
-    reference = torchfp8.convert_to_float8(copy.deepcopy(experts), experts=True)
+    reference = torchfp8.convert_to_float8(copy.deepcopy(experts))
     for converts in (converts_first, not converts_first):
         if converts:
-            torchfp8.convert_to_float8(experts, experts=True, fsdp_all_gather=True)
+            torchfp8.convert_to_float8(experts, fsdp_all_gather=True)
         else:
             fully_shard(experts, mesh=mesh_of(device, dp=2), reshard_after_forward=True)
-    assert {x.gather for x in torchfp8.summary(experts)} == {
-        "gathered in high precision: the weight is not one matrix"
-    }
     # The second rank leaves two experts idle, and then has no token at all.
     for tokens in (40 - 25 * rank, 9 - 9 * rank):
         inputs = routed(device, tokens, among=EXPERTS - 2 * rank)
         outputs = [each(*inputs) for each in (experts, reference)]
-        torch.testing.assert_close(*outputs)
+        assert_identical(*outputs)
         for output in outputs:
             output.square().sum().backward()
     for sharded, plain in zip(experts.parameters(), reference.parameters(), strict=True):
         dist.all_reduce(plain.grad)
-        torch.testing.assert_close(whole(sharded.grad), plain.grad / 2)
+        assert relative_error(whole(sharded.grad), plain.grad / 2) < 0.01
+
+
+@pytest.mark.filterwarnings("error:torchfp8. (a weight|fsdp_all_gather)")
+@pytest.mark.parametrize(
+    ("family", "recipe", "count", "stored", "compiles"),
+    [
+        ("mixtral", "rowwise", 3, False, False),
+        ("mixtral", "rowwise", 3, True, False),
+        ("mixtral", "blockwise", 2, False, False),
+        ("mixtral", "mxfp8", 2, False, True),
+        ("gpt_oss", "rowwise", 3, False, True),
+        ("gpt_oss", "mxfp8", 2, False, False),
+        ("gpt_oss", "blockwise", 2, True, False),
+    ],
+)
+def test_fsdp_gathers_one_byte_a_weight(device, family, recipe, count, stored, compiles):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 8}
+    config = transformers.AutoConfig.for_model(family, **sizes, num_local_experts=count)
+    experts = transformers.AutoModel.from_config(config).layers[0].mlp.experts.to(device)
+    experts.requires_grad_(not stored)
+    reference = torchfp8.convert_to_float8(copy.deepcopy(experts), recipe, store_frozen=stored)
+    torchfp8.convert_to_float8(experts, recipe, fsdp_all_gather=True, store_frozen=stored)
+    biases = {x for x in experts.parameters() if x.dim() == 2}
+    mesh = mesh_of(device, dp=2)
+    fully_shard(experts, mesh=mesh, reshard_after_forward=True, ignored_params=biases)
+    if compiles:
+        experts.forward = torch.compile(experts.forward, backend="aot_eager", fullgraph=True)
+    _, index, scores = routed(device, 40, among=count)
+    x = torch.randn(40, 128, device=device, requires_grad=True)
+
+    def step(module):
+        x.grad = None
+        output = module(x, index, scores)
+        output.square().sum().backward()
+        return output, x.grad
+
+    for _ in range(2):
+        actual, expected = step(experts), step(reference)
+        torch.testing.assert_close(actual[0], expected[0])
+        assert relative_error(actual[1], expected[1]) < 0.06
+        for each in () if stored else (experts, reference):
+            each.down_proj.detach().mul_(1.5)
+    if not compiles:
+        with Recorder() as recorder:
+            step(experts)
+        # Each of two gathers has room for an even number of experts.
+        weights = 2 * (count + count % 2) * 3 * 128 * 128
+        assert 1 <= sum(each.size for each in recorder.of("allgather")) / weights < 1.04
 
 
 class ShardedExperts(nn.Module):
@@ -83,7 +130,7 @@ def test_each_rank_runs_its_own_experts_of_a_dtensor(device, compiles):
     for name, weight in list(experts.named_parameters()):
         setattr(experts, name, nn.Parameter(distribute_tensor(weight, mesh, [Shard(0)])))
     for each in (experts, reference):
-        torchfp8.convert_to_float8(each, experts=True)
+        torchfp8.convert_to_float8(each)
     x = torch.randn(50, WIDTH, device=device).bfloat16()
     ends = torch.tensor([0, 37, 38, 50], dtype=torch.int32, device=device)
     expected = reference(x, ends)
@@ -106,14 +153,14 @@ def test_transformers_expert_parallelism(device, converts_first):
 
     mesh, rank, own = mesh_of(device, tp=2), dist.get_rank(), EXPERTS // 2
     experts = mixtral_experts(device)
-    reference = torchfp8.convert_to_float8(copy.deepcopy(experts), experts=True)
+    reference = torchfp8.convert_to_float8(copy.deepcopy(experts))
     if converts_first:
-        torchfp8.convert_to_float8(experts, experts=True)
+        torchfp8.convert_to_float8(experts)
     for name, weight in list(experts.named_parameters()):
         experts._parameters[name] = nn.Parameter(distribute_tensor(weight, mesh, [Shard(0)]))
     experts.num_experts = own
     MoeExpertsParallel().install_forward(experts, mesh)
-    torchfp8.convert_to_float8(experts, experts=True)
+    torchfp8.convert_to_float8(experts)
     assert torchfp8.summary(experts).fp8_share == 1
 
     x, index, scores = routed(device, 30, among=EXPERTS - 1)

@@ -41,7 +41,7 @@ def test_it_takes_gathered_weights_as_one_function(device, recipe, compiles):
 
     names = set()
     check_training(torch.nn.Sequential(mlp_for(device, recipe)), parallelize, device)
-    assert ["Float8Mlp" in name for name in names] == ([] if compiles else [True])
+    assert ["Float8Block" in name for name in names] == ([] if compiles else [True])
 
 
 @pytest.mark.ranks(2)

@@ -350,13 +350,13 @@ def test_number_of_amax_reductions(device, style, recipe, in_forward, in_backwar
 @pytest.mark.parametrize(
     ("recipe", "compiles", "expected"),
     [
-        ("tensorwise", False, [4, 4]),
-        ("tensorwise", True, [4, 4]),
-        ("rowwise", False, [4, 4]),
-        ("rowwise_with_gw_hp", False, [4, 2]),
+        ("tensorwise", False, [9, 7]),
+        ("tensorwise", True, [9, 7]),
+        ("rowwise", False, [9, 7]),
+        ("rowwise_with_gw_hp", False, [7, 5]),
     ],
 )
-def test_a_block_makes_at_most_eight_amax_reductions(device, recipe, compiles, expected):
+def test_a_block_reduces_once_for_each_layer_and_gathered_input(device, recipe, compiles, expected):
     config = Config(dim=32, hidden_dim=64, n_heads=2)
     block = convert(Block(config).to(device), recipe, fsdp_all_gather=False)
     parallelize_module(block, mesh_of(device), block_plan())

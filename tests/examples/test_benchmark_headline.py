@@ -83,9 +83,10 @@ def test_a_worker_that_hangs_is_stopped(monkeypatch, longest, failure):
     monkeypatch.setattr(worker, "LONGEST_TURN", longest)
     wanted = frozenset([("table", "case", "suspect")])
     task = worker.Task(partial(section, "table", hang), SMOKE, headline.UNKNOWN, wanted)
+    others = set(multiprocessing.active_children())  # The distributed tests keep their ranks.
     with pytest.raises(failure):
         list(worker.Worker(1).run(task, time.monotonic() + (0.1 if longest else 600)))
-    assert not [each for each in multiprocessing.active_children() if "Fork" in each.name]
+    assert set(multiprocessing.active_children()) <= others
 
 
 def two_cases(settings, ceilings):

@@ -1,4 +1,4 @@
-"""convert_to_float8(experts=True), on transformers' experts and on a user's own."""
+"""Conversion of transformers' experts, and of a user's own."""
 
 import copy
 import io
@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.compile import make_boxed_func
 from support import (
     assert_fp8_rounding_of,
     assert_identical,
@@ -14,12 +15,15 @@ from support import (
     converted_names,
     gradients,
     reasons,
+    relative_error,
 )
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torchfp8
+from examples.saved_bytes import saved_bytes
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore:torchfp8. (cuBLASLt|sm_)")
@@ -89,20 +93,21 @@ def step(module, inputs, forward=None):
 
 
 class Calls(TorchDispatchMode):
-    """Counts the FP8 products, the casts of weights and the fused activations."""
+    """Counts the FP8 products, the casts and the fused gates."""
 
-    products = weight_casts = activations = 0
+    products = weight_casts = gates = token_casts = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.name()
         self.products += name == "torchfp8::_grouped_scaled_mm"
         self.weight_casts += name == "torchfp8::_grouped_quantize" and args[0].dim() == 3
-        self.activations += name.startswith("torchfp8::_activation")
+        self.token_casts += name == "torchfp8::_grouped_quantize" and args[0].dim() == 2
+        self.gates += name.startswith("torchfp8::_gate_")
         return func(*args, **(kwargs or {}))
 
 
 def check_converts(plain, inputs, products=6):
-    converted = converted_copy(plain, experts=True)
+    converted = converted_copy(plain)
     with Calls() as calls:
         actual = step(converted, inputs)
     assert calls.products == products
@@ -177,7 +182,7 @@ def test_experts_without_a_gate_and_with_biases(device, transposed):
 
 
 def test_slots_of_other_ranks_and_empty_batches_give_nothing(device):
-    experts = converted_copy(experts_of(device, "gpt_oss"), experts=True)
+    experts = converted_copy(experts_of(device, "gpt_oss"))
     x, index, scores = routed(device)
     output, grad_x, grad_scores, *grads = step(
         experts, (x, torch.full_like(index, EXPERTS), scores)
@@ -188,7 +193,7 @@ def test_slots_of_other_ranks_and_empty_batches_give_nothing(device):
 
 def test_a_users_grouped_gemms_run_in_fp8(device):
     plain, inputs = randomized(OwnExperts().to(device)), sorted_tokens(device)
-    converted = converted_copy(plain, experts=True)
+    converted = converted_copy(plain)
     assert converted_names(converted) == ["w1", "w3", "w2"]
     with Calls() as calls:
         actual = step(converted, inputs)
@@ -205,7 +210,7 @@ def test_a_whole_model_converts_and_returns(device):
     config, before = model.config.to_dict(), model.state_dict(keep_vars=True)
     tokens = torch.randint(64, (2, 12), device=device)
     expected, of_twin = model(tokens).logits, twin(tokens).logits
-    torchfp8.convert_to_float8(model, "delayed", experts=True)
+    torchfp8.convert_to_float8(model, "delayed")
     after = model.state_dict(keep_vars=True)
     assert list(after) == list(before)
     assert all(after[key] is before[key] for key in after)
@@ -225,27 +230,79 @@ def test_a_whole_model_converts_and_returns(device):
 
 def test_a_pickle_keeps_fp8(device, case):
     plain, inputs = case
-    converted, file = converted_copy(plain, experts=True), io.BytesIO()
+    converted, file = converted_copy(plain), io.BytesIO()
     torch.save(converted, file)
     file.seek(0)
     loaded = torch.load(file, weights_only=False)
     assert_identical(step(loaded, inputs(device)), step(converted, inputs(device)))
 
 
-def test_without_the_option_a_model_of_mostly_experts_warns():
-    model, shown = language_model("cpu"), []
-    with pytest.warns(UserWarning, match="stay in high precision.*only with experts=True"):
-        torchfp8.convert_to_float8(model)
-    assert "experts=True" in reasons(model)["model.layers.0.mlp.experts.down_proj"]
+def test_experts_convert_unless_they_are_declined():
+    name, shown = "model.layers.0.mlp.experts.down_proj", []
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        torchfp8.convert_to_float8(language_model("cpu"), skip="experts")
+        model = torchfp8.convert_to_float8(language_model("cpu"), experts=False)
+        assert reasons(torchfp8.convert_to_float8(model))[name] == "experts=False"
         torchfp8.convert_to_float8(model, experts=True, filter_fn=lambda x, _: shown.append(x))
-        torchfp8.convert_to_float8(model)
+        assert reasons(torchfp8.convert_to_float8(model))[name] is None
+        assert reasons(torchfp8.convert_to_float8(language_model("cpu")))[name] is None
     assert {type(module) for module in shown} == {nn.Linear, torchfp8.Float8Linear}
-    assert reasons(model)["model.layers.0.mlp.experts.down_proj"] is None
     with pytest.raises(TypeError, match="Pass True or False"):
         torchfp8.convert_to_float8(model, experts="down_proj")
+
+
+def test_a_stack_that_nothing_names_as_experts_needs_the_option():
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Parameter(torch.randn(2, 32, 32), requires_grad=False)
+            self.layer = nn.Linear(32, 512).requires_grad_(False)
+
+        def forward(self, x):
+            return self.layer(x + self.table)
+
+    model = Positions()
+    table = model.table.clone()
+    torchfp8.convert_to_float8(model, store_frozen=True)
+    assert (type(model), converted_names(model)) == (Positions, ["layer"])
+    assert_identical(model.table.data, table)
+    assert "table" in converted_names(torchfp8.convert_to_float8(Positions(), experts=True))
+
+
+class StackedExperts(nn.Module):
+    """torchtitan keeps gate and up as [experts, 2, features, width]."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(EXPERTS, 2, INNER, WIDTH))
+
+    def forward(self, x, counts):
+        weight = self.weight.flatten(1, -2).bfloat16().transpose(-2, -1)
+        return torch._grouped_mm(x.bfloat16(), weight, counts.cumsum(0, dtype=torch.int32))
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_stack_of_four_dimensions_converts_and_is_counted(device, stored):
+    plain = StackedExperts().to(device).requires_grad_(not stored)
+    converted, inputs = converted_copy(plain, store_frozen=stored), sorted_tokens(device)
+    with Calls() as calls:
+        actual = step(converted, inputs)
+    assert (calls.products, calls.weight_casts) == ((2, 0) if stored else (3, 2))
+    for ours, theirs in zip(actual, step(plain, inputs), strict=True):
+        assert_fp8_rounding_of(ours, theirs)
+    found = torchfp8.summary(converted)
+    assert found.fp8_weights == found.matrix_weights == plain.weight.numel()
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_summary_says_when_experts_get_too_few_rows(device, compiles, fresh_compiler):
+    for tokens, is_few in ((24, True), (1400, False)):
+        experts = converted_copy(experts_of(device), "rowwise")
+        run = torch.compile(experts, backend="eager", dynamic=False) if compiles else experts
+        run(*routed(device, tokens))
+        notes = [note for record in torchfp8.summary(experts) for note in record.notes]
+        assert len(notes) == 2 * is_few
+        assert all("rows an expert" in note for note in notes)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -253,7 +310,7 @@ def test_skip_reaches_one_projection(device, case, dtype):
     plain, make = case
     inputs = [x.to(dtype) if x.is_floating_point() else x for x in make(device)]
     name = [name for name, _ in plain.to(dtype).named_parameters()][-1]
-    converted = converted_copy(plain, experts=True, skip=name)
+    converted = converted_copy(plain, skip=name)
     assert name not in converted_names(converted)
     with Calls() as calls:
         actual = step(converted, inputs)
@@ -269,7 +326,7 @@ def test_an_unknown_variant_is_skipped_with_the_reason(monkeypatch):
 
     def reason():
         with pytest.warns(UserWarning, match="No layer"):
-            return reasons(torchfp8.convert_to_float8(experts, experts=True))["down_proj"]
+            return reasons(torchfp8.convert_to_float8(experts))["down_proj"]
 
     monkeypatch.setattr(moe, "use_experts_implementation", lambda *, has_shift=False: None)
     experts.has_shift = True
@@ -294,14 +351,14 @@ def test_real_models_are_95_percent_fp8(family):
     config = transformers.AutoConfig.for_model(family, **REAL_MODELS[family])
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    found = torchfp8.summary(torchfp8.convert_to_float8(model, experts=True))
+    found = torchfp8.summary(torchfp8.convert_to_float8(model))
     assert found.matrix_weights > 30e9
     assert found.fp8_share >= 0.95
 
 
 def test_reused_weights_are_cast_once_until_they_change(device, case):
     plain, inputs = case
-    experts, sites = converted_copy(plain, experts=True), len(list(plain.parameters()))
+    experts, sites = converted_copy(plain), len(list(plain.parameters()))
     expected = [step(experts, inputs(device, seed=seed)) for seed in range(3)]
     with torchfp8.reuse_weights(experts):
         with Calls() as calls:
@@ -318,7 +375,7 @@ def test_reused_weights_are_cast_once_until_they_change(device, case):
 
 def test_monitor_sees_experts_and_changes_nothing(device, case):
     plain, inputs = case
-    experts = converted_copy(plain, experts=True)
+    experts = converted_copy(plain, fuse=False)
     with torchfp8.monitor(experts) as report:
         actual = step(experts, inputs(device))
     assert_identical(actual, step(experts, inputs(device)))
@@ -329,19 +386,18 @@ def test_monitor_sees_experts_and_changes_nothing(device, case):
 def test_one_graph_serves_any_routing(device, case):
     plain, inputs = case
     torch.compiler.reset()
-    experts = converted_copy(plain, experts=True, fuse=not isinstance(plain, OwnExperts))
-    unfused = converted_copy(plain, experts=True)
+    experts = converted_copy(plain)
     compiled = torch.compile(experts, backend="aot_eager", fullgraph=True)
     for seed in range(3):
         with torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
             actual = step(experts, inputs(device, seed=seed), compiled)
-        torch.testing.assert_close(actual, step(unfused, inputs(device, seed=seed)))
+        assert_identical(actual, step(experts, inputs(device, seed=seed)))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_changes_nothing(device, case, reentrant):
     plain, inputs = case
-    experts = converted_copy(plain, experts=True)
+    experts = converted_copy(plain)
     twin = copy.deepcopy(experts)
     with torchfp8.reuse_weights(experts):
         output = checkpoint(experts, *inputs(device), use_reentrant=reentrant)
@@ -350,62 +406,95 @@ def test_checkpointing_changes_nothing(device, case, reentrant):
     assert_identical(gradients(experts), gradients(twin))
 
 
-@pytest.mark.parametrize("family", ["mixtral", "llama4_text"])
-def test_fuse_runs_the_swiglu_as_one_kernel(device, family):
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise", "mxfp8"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text"])
+def test_the_gate_writes_the_operands_of_both_gemms(device, family, recipe):
     plain = experts_of(device, family)
-    inputs = routed(device)[: 1 if family == "llama4_text" else 3]
-    fused = converted_copy(plain, experts=True, fuse=True)
+    plain.limit = 2.0  # So that gpt-oss's clamps act.
+    inputs = routed(device, 200)[: 1 if family == "llama4_text" else 3]
     with Calls() as calls:
-        actual = step(fused, inputs)
-    assert calls.activations == 2
-    for ours, unfused in zip(
-        actual, step(converted_copy(plain, experts=True), inputs), strict=True
-    ):
-        assert (ours - unfused).norm() <= 0.02 * unfused.norm()
-    fused.act_fn.register_forward_hook(lambda *arguments: 0 * arguments[-1])
-    assert not fused(*inputs).any()
+        actual = step(converted_copy(plain, recipe), inputs)
+    # Only the input and the output's gradient are read to be cast.
+    assert (calls.gates, calls.token_casts) == (2, 2)
+    unfused, exact = step(converted_copy(plain, recipe, fuse=False), inputs), step(plain, inputs)
+    for ours, theirs, right in zip(actual, unfused, exact, strict=True):
+        assert relative_error(ours, right) <= 1.5 * relative_error(theirs, right) + 1e-5
 
 
-def test_fuse_leaves_another_gate_to_its_own_code(device):
-    plain = experts_of(device, "gpt_oss")
-    with pytest.warns(UserWarning, match="nothing was fused"):
-        fused = converted_copy(plain, experts=True, fuse=True)
-    assert_identical(fused(*routed(device)), converted_copy(plain, experts=True)(*routed(device)))
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_the_fused_gate_compiles_whole(device, family, fresh_compiler):
+    experts, graphs = converted_copy(experts_of(device, family)), []
+    keep = aot_autograd(fw_compiler=lambda x, _: graphs.append(x.code) or make_boxed_func(x))
+    compiled = torch.compile(experts, backend=keep, fullgraph=True, dynamic=True)
+    for tokens in (24, 50):
+        inputs = routed(device, tokens)
+        torch.testing.assert_close(step(experts, inputs, compiled), step(experts, inputs))
+    assert [("_gate_forward" in x, "_gate_backward" in x) for x in graphs] == [
+        (True, False),
+        (False, True),
+    ]
 
 
-@pytest.mark.parametrize(("recipe", "casts"), [("rowwise", 0), ("mxfp8", 1)])
-def test_frozen_experts_are_stored_and_multiplied_as_they_are(device, recipe, casts):
-    # Under mxfp8, only gate_up_proj's 128 rows keep the stored scales together by expert.
-    config = transformers.MixtralConfig(**SIZES, **FAMILIES["mixtral"])
-    plain = transformers.models.mixtral.modeling_mixtral.MixtralExperts(config)
-    plain = randomized(plain.to(device)).requires_grad_(False)
-    stored = converted_copy(plain, recipe, experts=True, store_frozen=True)
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_a_hook_or_a_patch_on_the_gate_still_runs(device, family, monkeypatch):
+    experts, inputs = converted_copy(experts_of(device, family)), routed(device)
+    nn.init.zeros_(getattr(experts, "down_proj_bias", torch.ones(1)))
+    assert experts(*inputs).any()
+    with monkeypatch.context() as patch:
+        patch.setattr(type(experts).__mro__[-3], "_apply_gate", lambda _, x: 0 * x[:, ::2])
+        assert not experts(*inputs).any()
+    if family == "mixtral":
+        experts.act_fn.register_forward_hook(lambda *arguments: 0 * arguments[-1])
+        assert not experts(*inputs).any()
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise", "mxfp8"])
+def test_with_qwen3s_proportions_the_layer_saves_under_six_tenths(device, recipe):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 96, "num_experts": 16}
+    config = transformers.Qwen3MoeConfig(**sizes, num_experts_per_tok=8)
+    config._experts_implementation = "grouped_mm"
+    layer = transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeSparseMoeBlock(config)
+    layer = randomized(layer).to(device, torch.bfloat16)
+    x = torch.randn(1, 512, 256, device=device, dtype=torch.bfloat16, requires_grad=True)
+    assert saved_bytes(converted_copy(layer, recipe), x) <= 0.6 * saved_bytes(layer, x)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("recipe", ["rowwise", "mxfp8"])
+def test_a_step_never_dequantizes_a_stored_stack(device, recipe, family, compiles, fresh_compiler):
+    plain = experts_of(device, family).requires_grad_(False)
+    stored = converted_copy(plain, recipe, store_frozen=True)
     assert all(record.notes[0].startswith("stored as") for record in torchfp8.summary(stored))
-    with Calls() as calls:
-        output = stored(*routed(device))
-    assert calls.weight_casts == casts
-    expected = step(converted_copy(plain, recipe, experts=True), routed(device))
-    assert_identical(output, expected[0])
-    assert_fp8_rounding_of(step(stored, routed(device))[1], step(plain, routed(device))[1])
+    run = torch.compile(stored, backend="aot_eager", fullgraph=True) if compiles else stored
+    step(stored, routed(device), run)
+    with torch.autograd.profiler.profile() as profile:
+        actual = step(stored, routed(device), run)
+    names = [event.name.removeprefix("torchfp8::") for event in profile.function_events]
+    assert "_dequantize" not in names
+    assert "_requantize" in names
+    expected = step(converted_copy(plain, recipe), routed(device))
+    assert_identical(actual[0], expected[0])
+    assert_fp8_rounding_of(actual[1], step(plain, routed(device))[1], 0.2)
     torchfp8.convert_from_float8(stored)
     assert_fp8_rounding_of(stored.down_proj, plain.down_proj)
 
 
 def test_a_users_frozen_experts_are_stored(device):
     plain = randomized(OwnExperts().to(device)).bfloat16().requires_grad_(False)
-    stored = converted_copy(plain, experts=True, store_frozen=True)
+    stored = converted_copy(plain, store_frozen=True)
     inputs = sorted_tokens(device)
     with Calls() as calls:
         output = stored(*inputs)
     assert (calls.products, calls.weight_casts) == (3, 0)
-    assert_identical(output, converted_copy(plain, experts=True)(*inputs))
+    assert_identical(output, converted_copy(plain)(*inputs))
 
 
 def test_an_export_holds_the_weights_that_the_experts_multiplied(tmp_path):
-    model = torchfp8.convert_to_float8(language_model("cpu"), "mxfp8", experts=True)
+    model = torchfp8.convert_to_float8(language_model("cpu"), "mxfp8")
     torchfp8.hf.export(model, tmp_path, scheme="mx")
     loaded = torchfp8.hf.load(tmp_path, frozen=False)
     before, after = (each.model.layers[0].mlp.experts for each in (model, loaded))
     assert_fp8_rounding_of(after.gate_up_proj, before.gate_up_proj)
-    torchfp8.convert_to_float8(after, "mxfp8", experts=True)
+    torchfp8.convert_to_float8(after, "mxfp8")
     assert_identical(after(*routed("cpu")), before(*routed("cpu")))

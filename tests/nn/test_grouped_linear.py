@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import torchfp8
 from torchfp8 import Recipe
 from torchfp8._native import _C
-from torchfp8._nn.grouped import project_groups
+from torchfp8._nn.grouped import Stack, project_groups
 
 RECIPES = ["rowwise", "tensorwise", "rowwise_with_gw_hp", "blockwise", "mxfp8"]
 pytestmark = pytest.mark.filterwarnings("ignore:torchfp8. (cuBLASLt|sm_)")
@@ -243,5 +243,5 @@ def test_in_high_precision_an_idle_experts_gradient_is_cleared(device, monkeypat
     arguments = problem(device, (8, 0, 16), dtype=torch.bfloat16)
     expected = step(*arguments, Recipe(None, None, None))
     monkeypatch.setattr(torch.nn.functional, "grouped_mm", on_blackwell)
-    actual = step(*arguments, layer=lambda *each: project_groups(None, *each[:3], None))
+    actual = step(*arguments, layer=lambda x, w, ends, _: project_groups(Stack(None, w), x, ends))
     torch.testing.assert_close(actual, expected)

@@ -71,6 +71,18 @@ def samples(device):
     yield "_grouped_quantize", "", (stack, None, 3, MX, SQUARE)
     yield "_grouped_scaled_mm", "", (*tokens, *weights, table, (9, 24), torch.float16, True)
     yield "_grouped_mm", "", (random(9, 40), stack, table, 3)
+    yield "_requantize", "", (*fp8(21, MX), (3, 7, 150), ROW, True)
+    gate, extras = "silu limit=0.9 interleaved", (random(3, 48), random(9))
+    yield "_gate_forward", "", (random(9, 48), *extras, table, 3, gate, True, None, None)
+    saved = ops.quantize(random(9, 48), LINE)[:2]
+    yield "_gate_backward", "", (random(9, 24), *saved, *extras, table, 3, gate, True, None, None)
+    first, down = ((random(3, *x, grad=True), None, None) for x in ((48, 40), (40, 24)))
+    extras = random(3, 48, grad=True), random(9, grad=True)
+    yield "_experts", "", (experts()[0], offsets, "rowwise", *first, *down, gate, *extras)
+    order = torch.tensor([4, 0, 3, 1, 5, 2], device=device)
+    routing = order // 2, order.argsort().view(3, 2)
+    yield "_route_rows", "spread", (random(3, 40, grad=True), *routing, False)
+    yield "_route_rows", "sum", (random(6, 40, grad=True), *routing, True)
 
 
 CASES = [(name, variant) for name, variant, _ in samples("meta")]

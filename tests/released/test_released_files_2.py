@@ -8,6 +8,7 @@ import pytest
 import released_models as models
 import torch
 from released_models import FILES_2, batch, step
+from support import relative_error
 from test_released_files import DELAYED, assert_close, pickled
 
 import torchfp8
@@ -27,10 +28,15 @@ def test_a_model_computes_what_it_did_and_converts_back(name, copied):
     model, expected = copied(load(f"model_{name}.pt")), load("results.pt")[name]
     assert_close(torchfp8.scaling_state_dict(model), expected["scaling_state"])
     assert_close(step(model), expected["step"])
-    assert_close({key: x.grad for key, x in model.named_parameters()}, expected["gradients"])
+    gradients = {key: x.grad for key, x in model.named_parameters()}
+    if name == "experts":  # Their fused gate now saves FP8, and applies the routing weights.
+        for key, old in expected["gradients"].items():
+            assert old is None or relative_error(gradients[key], old) < 0.1
+    else:
+        assert_close(gradients, expected["gradients"])
     summary = torchfp8.summary(model)
     assert [(each.name, each.kind, each.recipe) for each in summary] == expected["summary"]
-    assert [each.notes for each in summary] == expected["notes"]
+    assert all(set(old) <= set(x.notes) for old, x in zip(expected["notes"], summary, strict=True))
     torchfp8.convert_from_float8(model)
     assert b"torchfp8" not in pickle.dumps(model)
     assert_close(model(batch()), expected["high_precision"])

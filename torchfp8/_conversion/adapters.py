@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from torchfp8._conversion import classes, experts
+from torchfp8._conversion import classes, expert_lora, experts
 from torchfp8._conversion.roles import Role
 from torchfp8._nn.attention import PACKED, SEPARATE, MultiheadAttentionForward
 from torchfp8._nn.linear import (
@@ -80,6 +80,7 @@ def _converted_class(cls: type, redirects: bool) -> type:
 
 @cache
 def _converted_experts(cls: type, forward: type[Converted]) -> type:
+    expert_lora.notice_later_adapters()
     return classes.subclass(cls, f"Float8{cls.__name__}", (forward, cls), blank_converted)
 
 

@@ -7,13 +7,12 @@ from collections.abc import Container, Iterator, Sequence
 from torch import Tensor, nn
 
 from torchfp8._conversion import names
+from torchfp8._conversion.experts import NOT_MATRICES
 from torchfp8._conversion.roles import Role
 from torchfp8._conversion.selection import default_exclusion, obstacle
 from torchfp8._conversion.sites import Site
 
 MOST_LEFT_UNANNOUNCED = 0.2
-# Their weights have two or three dimensions but enter no linear layer's GEMM.
-NOT_MATRICES = (nn.Embedding, nn.EmbeddingBag, nn.Conv1d, nn.ConvTranspose1d, nn.LayerNorm)
 
 
 def bare_matrices(
@@ -23,14 +22,15 @@ def bare_matrices(
     listed = {id(weight) for site in sites for weight in site.stored_weights()}
     for prefix, module in model.named_modules():
         for name, parameter in module.named_parameters(prefix, recurse=False):
-            if id(parameter) not in listed and _is_matrix(module, parameter):
+            is_new = id(parameter) not in listed
+            if is_new and not name.endswith("bias") and _is_matrix(module, parameter):
                 listed.add(id(parameter))
                 yield module, name, parameter
 
 
 def bare_matrix_reason(parameter: Tensor) -> str:
-    if parameter.dim() == 3:
-        return "3-D weights convert only in known experts, or where a grouped GEMM takes them"
+    if parameter.dim() > 2:
+        return "stacks of weights convert only in known experts, or where a grouped GEMM takes them"
     return "it is a bare parameter, not a linear layer"
 
 
@@ -52,7 +52,7 @@ def warnings_of(
             examples.setdefault(reason, site.name)
     # A bare matrix of two dimensions is as often a table of positions.
     for _, name, parameter in bare_matrices(model, sites):
-        if parameter.dim() == 3 and not any(names.matches(pattern, name) for pattern in skip):
+        if parameter.dim() > 2 and not any(names.matches(pattern, name) for pattern in skip):
             sizes[bare_matrix_reason(parameter)] += parameter.numel()
             examples.setdefault(bare_matrix_reason(parameter), name)
     total = sizes.total()
@@ -71,6 +71,6 @@ def _is_matrix(module: nn.Module, parameter: Tensor) -> bool:
     return (
         not isinstance(module, NOT_MATRICES)
         and not nn.parameter.is_lazy(parameter)
-        and parameter.dim() in (2, 3)
+        and parameter.dim() > 1
         and min(parameter.shape) > 1
     )

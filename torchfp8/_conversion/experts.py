@@ -1,21 +1,25 @@
-"""Recognises the modules that hold experts as 3-D parameters, and says which of them convert."""
+"""Recognises the modules that hold stacks of experts' weights, and says which of them convert."""
 
 import inspect
+import re
 import sys
+from collections.abc import Mapping
 
 from torch import nn
 from torch.nn.utils import parametrize
 
 from torchfp8._conversion.families import home_of
-from torchfp8._nn.experts import (
-    Llama4ExpertsForward,
-    RedirectedExpertsForward,
-    RegisteredExpertsForward,
-)
+from torchfp8._conversion.fusion import activations
+from torchfp8._nn.experts import Llama4ExpertsForward, RegisteredExpertsForward
 from torchfp8._nn.linear import Converted
+from torchfp8._nn.own_experts import RedirectedExpertsForward
+
+#: Their weights have two dimensions or more, but enter no linear layer's GEMM.
+NOT_MATRICES = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.modules.conv._ConvNd)
 
 _REGISTRY = "transformers.integrations.moe"
 _LLAMA4 = ("transformers.models.llama4.modeling_llama4", "Llama4TextExperts.forward")
+_GPT_OSS = "transformers.models.gpt_oss.modeling_gpt_oss"
 _KNOWN_FLAGS = {"has_gate", "has_bias", "is_transposed", "is_concatenated", "has_post_expert_norm"}
 # These differ only in how they multiply. Another might also send tokens between ranks.
 _KNOWN_IMPLEMENTATIONS = (None, "auto", "eager", "batched_mm", "grouped_mm", "deepgemm", "sonicmoe")
@@ -39,7 +43,7 @@ def stacks_of(module: nn.Module, cls: type[nn.Module]) -> tuple[list[str], bool]
 
     `cls` is its original class. A user's module shows no layout until it runs.
     """
-    weights = dict(module._parameters)
+    weights = {} if isinstance(module, NOT_MATRICES) else dict(module._parameters)
     if parametrize.is_parametrized(module):
         originals = module.get_submodule("parametrizations").named_children()
         weights |= {name: next(each.parameters(recurse=False), None) for name, each in originals}
@@ -78,18 +82,32 @@ def obstacle(module: nn.Module, cls: type[nn.Module], parameter: str) -> str | N
     return None
 
 
-def has_default_gate(module: nn.Module, cls: type[nn.Module]) -> bool:
-    """Whether it computes `act_fn(gate) * up` from the two halves of one projection."""
-    if forward_for(cls) is RegisteredExpertsForward:
-        default = sys.modules[_REGISTRY]._default_apply_gate
-        return bool(module.has_gate) and getattr(cls, "_apply_gate", None) is default
-    return forward_for(cls) is Llama4ExpertsForward
+def gate_of(module: nn.Module, cls: type[nn.Module]) -> tuple[str, Mapping[str, object]] | None:
+    """What `FUSED_GATE` is to hold, if the operators compute its gate."""
+    forward, own = forward_for(cls), getattr(cls, "_apply_gate", None)
+    if forward is RegisteredExpertsForward and home_of(own) == _GPT_OSS:
+        read = {"alpha": module.alpha, "limit": module.limit}
+        return "silu alpha={alpha} limit={limit} up_offset=1 interleaved".format(**read), read
+    if forward is RegisteredExpertsForward:
+        if not module.has_gate or own is not sys.modules[_REGISTRY]._default_apply_gate:
+            return None
+    elif forward is not Llama4ExpertsForward:
+        return None
+    activation = activations.held_by(module, "act_fn")
+    is_known = activation is not None and activation.name in ("silu", "gelu_tanh")
+    return (activation.name, {"act_fn": module.act_fn}) if activation and is_known else None
+
+
+def says_so(cls: type[nn.Module], names: list[str]) -> bool:
+    """Whether the module is sure to be experts. Any other stack may be a table that is added."""
+    is_named = re.search("expert|moe", " ".join([cls.__name__, *names]), re.IGNORECASE)
+    return forward_for(cls) is not RedirectedExpertsForward or is_named is not None
 
 
 def _is_stack(weight: nn.Parameter | None) -> bool:
     if weight is None or nn.parameter.is_lazy(weight):
         return False
-    return weight.dim() == 3 and min(weight.shape[1:]) > 1
+    return weight.dim() >= 3 and min(weight.shape[-2:]) > 1
 
 
 def _inherits_registered_forward(cls: type) -> bool:

@@ -10,6 +10,7 @@ from torchfp8._conversion import adapters, classes, coverage, fused_loss, sharin
 from torchfp8._conversion.fusion import swap as fusion
 from torchfp8._conversion.roles import Role
 from torchfp8._conversion.selection import (
+    BY_EXPERTS,
     BY_FILTER,
     BY_SKIP,
     Filter,
@@ -75,16 +76,18 @@ def make_plan(
     plan, found = Plan(), sites(model)
     skipped = skipped_by(skip or (), model, found)
     usual = recipe or usual_recipe(found) or PRESETS["tensorwise"]
-    # A filter is not shown experts, so a call that has one takes them only if it names them.
-    takes_experts = features.experts
-    if takes_experts is None:
-        takes_experts = filter_fn is None and any(x.state and x.role is Role.EXPERT for x in found)
+    is_first = all(site.state is None for site in found)
     for site in found:
         forgets = skip is None and site.declined == BY_SKIP
         declined = BY_SKIP if site in skipped else None if forgets else site.declined
         is_taken = not (declined == BY_SKIP or obstacle(site))
         if is_taken and site.role is Role.EXPERT:
-            is_taken = takes_experts and bool(site.state or not default_exclusion(site, True))
+            if features.experts is not None:
+                declined = None if features.experts else BY_EXPERTS
+            # A filter is not shown experts, so a later call that has one leaves them as they are.
+            is_asked = features.experts or filter_fn is None or is_first
+            excluded = site.state is None and default_exclusion(site, bool(features.experts))
+            is_taken = bool(is_asked) and not (declined or excluded)
         elif is_taken and filter_fn is not None:
             is_taken = passes(site, filter_fn)
             declined = None if is_taken or site.state else BY_FILTER
@@ -93,9 +96,7 @@ def make_plan(
         plan.declined[site] = declined
         if is_taken:
             plan.recipes[site] = recipe if site.state else usual
-        elif site.state and (
-            declined == BY_SKIP or (site.role is Role.EXPERT and features.experts is False)
-        ):
+        elif site.state and declined in (BY_SKIP, BY_EXPERTS):
             plan.returning.append(site)
     check_restorable(plan.returning)
     in_fp8 = ({site for site in found if site.state} - {*plan.returning}) | {*plan.recipes}
@@ -109,8 +110,8 @@ def make_plan(
             f"No layer of this {type(model).__name__} was converted to FP8. "
             "print(torchfp8.summary(model)) gives the reasons."
         )
-    elif all(site.state is None for site in found):
-        is_skipped = {site for site in found if plan.declined[site] == BY_SKIP}
+    elif is_first:
+        is_skipped = {site for site in found if plan.declined[site] in (BY_SKIP, BY_EXPERTS)}
         plan.warnings += coverage.warnings_of(model, found, plan.recipes, is_skipped, skip or ())
     _plan_features(plan, model, in_fp8, features)
     return plan

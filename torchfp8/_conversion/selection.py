@@ -27,7 +27,6 @@ LEFT_BY_DEFAULT = {
     Role.HEAD: "it is a vocabulary head, where FP8 does the most harm",
     Role.ROUTER: "it is a router, where FP8 would change the choice of experts",
     Role.ADAPTER: "it is a PEFT adapter matrix",
-    Role.EXPERT: "experts convert only with experts=True",
 }
 
 # By the ends of their classes' names, parents that use a layer's weight and never call the layer.
@@ -42,7 +41,7 @@ _BYPASSED = {
 }
 
 # Why a caller's choice left a site out. Pickled models hold these texts.
-BY_SKIP, BY_FILTER = "skip= names it", "filter_fn rejected it"
+BY_SKIP, BY_FILTER, BY_EXPERTS = "skip= names it", "filter_fn rejected it", "experts=False"
 
 Filter = Callable[[nn.Module, str], bool]
 
@@ -127,7 +126,10 @@ def default_exclusion(site: Site, takes_experts: bool = False) -> str | None:
         return f"a dimension is under {SMALLEST_DIMENSION}"
     if site.is_kept_in_fp32:
         return "the model lists it among the modules to keep in fp32"
-    return None if takes_experts and site.role is Role.EXPERT else LEFT_BY_DEFAULT.get(site.role)
+    if site.role is Role.EXPERT and not takes_experts:
+        is_sure = experts.says_so(classes.original_class(site.module), site.module_names)
+        return None if is_sure else "nothing names it as experts, so it needs experts=True"
+    return LEFT_BY_DEFAULT.get(site.role)
 
 
 def large_enough(module: nn.Module, name: str) -> bool:
@@ -166,7 +168,7 @@ def _multiplied_shape(site: Site) -> list[int]:
 
 def _weight_obstacle(site: Site) -> str | None:
     weights = site.stored_weights()
-    if not weights or len(site.shape) != (3 if site.role is Role.EXPERT else 2):
+    if not weights or (len(site.shape) != 2 and site.role is not Role.EXPERT):
         return "its weight is not a matrix"
     for weight in weights:
         kind = type(weight)

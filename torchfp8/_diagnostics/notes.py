@@ -8,6 +8,7 @@ from torchfp8._conversion import fused_loss, storing
 from torchfp8._conversion.scaling_state import unused_histories
 from torchfp8._conversion.sites import Site
 from torchfp8._diagnostics.runs import have_run
+from torchfp8._state.site_state import FEWEST_PAYING_ROWS
 
 # Takes the model and all of its sites, converted or not, and gives a note for any of them.
 Notes = Callable[[nn.Module, Sequence[Site]], Iterable[tuple[Site, str]]]
@@ -32,8 +33,18 @@ def _replaced_recipe(model: nn.Module, sites: Sequence[Site]) -> Iterable[tuple[
             yield site, f"{site.state.recipe.name}, since the grouped GEMM cannot run {name}"
 
 
+def _few_rows(model: nn.Module, sites: Sequence[Site]) -> Iterable[tuple[Site, str]]:
+    for site in sites:
+        if site.state and site.state.has_few_rows and storing.stored_weight(site) is None:
+            yield (
+                site,
+                f"under {FEWEST_PAYING_ROWS} rows an expert: slower, unless casts are reused",
+            )
+
+
 NOTES: list[Notes] = [
     _replaced_recipe,
+    _few_rows,
     _fused_loss,
     _unused_history,
     storing.notes,

@@ -157,7 +157,7 @@ def _site_record(site: Site, sharing_parent: str | None) -> LayerRecord:
 def _route(site: Site, device: str, gemm_name: str, gemm: Gemm) -> str:
     if site.role is not Role.EXPERT:
         return _C.route(device, gemm.a.text, storing.weight_scaling(site, gemm_name, gemm).text)
-    groups, outputs, inputs = site.shape
+    groups, outputs, inputs = site.shape[0], math.prod(site.shape[1:-1]), site.shape[-1]
     depth = {"output": inputs, "grad_input": outputs}.get(gemm_name, 0)
     return _C.grouped_route(device, gemm.a.text, gemm.b.text, groups, depth)
 

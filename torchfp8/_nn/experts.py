@@ -1,72 +1,117 @@
-"""The forwards of modules that hold their experts as 3-D parameters."""
+"""The forwards of transformers' experts, which hold their weights as 3-D parameters."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.nn.utils import parametrize
 
-from torchfp8._native import ops
-from torchfp8._nn.block import are_plain
-from torchfp8._nn.grouped import project_groups, runs_in_fp8
+from torchfp8._native import _C, ops
+from torchfp8._nn.block import are_plain, is_same
+from torchfp8._nn.grouped import Stack, project_groups, run_experts
 from torchfp8._nn.linear import Converted
-from torchfp8._nn.projection import is_dtensor
+from torchfp8._nn.stand_in import runs_only_forward
 from torchfp8._state.site_state import attribute_for
-from torchfp8._torch_compat import (
-    GROUPED_MMS,
-    base_of,
-    hooks_around,
-    shard_of,
-    show_grouped_mm_to_modes,
-)
+from torchfp8._tensor.float8_tensor import is_stored
 
-#: Unless `fuse=False`, the activation that was found to be SiLU.
-FUSED_ACTIVATION = "_float8_silu"
+#: Unless `fuse=False`: the gate as the operators take it, and the attributes that it was read from.
+FUSED_GATE = "_float8_gate"
+_GATES_HOMES = ("transformers.", __name__)
+
+#: A parameter's name, and two stacks whose product is added to it.
+Adapters = Sequence[tuple[str, Tensor, Tensor]]
 
 
 class GatedExperts(Converted):
-    """What transformers' experts share: `gate_up_proj`, an activation and `down_proj`."""
+    """What transformers' experts share: a projection, a gate or an activation, and `down_proj`.
+
+    Llama 4's lack the flags of `use_experts_implementation`, and must gain none: PEFT reads them.
+    """
 
     act_fn: Callable[[Tensor], Tensor]
+    down_proj: Tensor
+    _float8_gate: tuple[str, dict[str, Any]] | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_float8_silu" in state:  # How older pickles hold it.
+            vars(self)[FUSED_GATE] = "silu", {"act_fn": vars(self).pop("_float8_silu")}
 
     def _float8_is_on(self) -> bool:
         names = ("gate_up_proj", "up_proj", "down_proj")
-        return any(runs_in_fp8(getattr(self, attribute_for(name), None)) for name in names)
+        states = (getattr(self, attribute_for(name), None) for name in names)
+        return any(state is not None and state.recipe_in_effect() is not None for state in states)
 
-    def _float8_grouped(self, name: str, x: Tensor, offsets: Tensor, transposed: bool) -> Tensor:
-        stored = getattr(self, name)
-        if x.is_meta or not torch.is_autocast_enabled(x.device.type):
-            x = x.to(stored.dtype)
-        weight = stored.mT if transposed else stored
-        return project_groups(getattr(self, attribute_for(name), None), x, weight, offsets, stored)
+    def _float8_gate_text(self) -> str | None:
+        """The gate as the operators take it. None if other code has since taken its place."""
+        own = type(self)._apply_gate  # type: ignore[attr-defined]
+        is_patched = hasattr(own, "__wrapped__") or not own.__module__.startswith(_GATES_HOMES)
+        if self._float8_gate is None or is_patched or "_apply_gate" in self.__dict__:
+            return None
+        text, attributes = self._float8_gate
+        for name, value in attributes.items():
+            now = getattr(self, name)
+            if now != value if isinstance(value, (int, float)) else now is not value:
+                return None
+            if isinstance(value, nn.Module) and not runs_only_forward(value):
+                return None
+        return text
 
-    def _float8_fuses(self) -> bool:
-        activation = getattr(self, FUSED_ACTIVATION, None)
-        if activation is None or activation is not self.act_fn or "_apply_gate" in vars(self):
-            return False
-        return not isinstance(activation, nn.Module) or not (
-            "forward" in vars(activation) or any(hooks_around(activation))
-        )
+    def _float8_stack(self, name: str, adapters: Adapters) -> Stack:
+        stored, state = getattr(self, name), getattr(self, attribute_for(name), None)
+        if parametrize.is_parametrized(self, name):
+            # A cast would round a small change to a stored weight away.
+            original = getattr(self.parametrizations[name], "original", None)  # type: ignore[index]
+            state = None if is_stored(original) else state
+        factors = [(left, right) for own, left, right in adapters if own == name]
+        if getattr(self, "is_transposed", True):
+            return Stack(state, stored.mT, stored, [(a.mT, b.mT) for a, b in factors])
+        return Stack(state, stored, stored, [(b, a) for a, b in factors])
 
-    def _float8_gate(self, gate_up: Tensor, own_code: Callable[[Tensor], Tensor]) -> Tensor:
-        if torch.compiler.is_compiling() or not (self._float8_fuses() and are_plain(gate_up)):
-            return own_code(gate_up)
-        return ops._activation.default(gate_up, None, "silu", True, False, "none")[0]
+    def _float8_mlp(
+        self, rows: Tensor, offsets: Tensor, weights: Tensor | None, adapters: Adapters
+    ) -> Tensor:
+        """Each expert on its rows, times the rows' `weights`, and less `down_proj`'s bias."""
+        has_gate = getattr(self, "has_gate", True)
+        name = "gate_up_proj" if has_gate else "up_proj"
+        first, down = self._float8_stack(name, adapters), self._float8_stack("down_proj", adapters)
+        bias = getattr(self, f"{name}_bias") if getattr(self, "has_bias", False) else None
+        if rows.is_meta or not torch.is_autocast_enabled(rows.device.type):
+            rows = rows.to(first.weight.dtype)
+        gate, recipe = self._float8_gate_text(), first.recipe() or down.recipe()
+        fits = down.weight.shape[2] % _C.GATE_WIDTH_MULTIPLE == 0 and are_plain(rows)
+        if gate is None or recipe is None or recipe.grad_weight is None or not fits:
+            x = project_groups(first, rows, offsets)
+            x = x if bias is None else x + bias[_expert_of_row(offsets, len(x))].to(x.dtype)
+            x = self._apply_gate(x) if has_gate else self.act_fn(x)  # type: ignore[operator]
+            x = x if weights is None else (x * weights.unsqueeze(1)).to(x.dtype)
+            return project_groups(down, x, offsets)
+
+        # An adapter or a monitor needs its projection's input and gradient in high precision.
+        joined = [
+            x if is_same(x.recipe(), recipe) and not (x.adapters or x.state.observer) else None  # type: ignore[union-attr]
+            for x in (first, down)
+        ]
+        x = project_groups(first, rows, offsets) if joined[0] is None else rows
+        x = run_experts(x, offsets, recipe, joined[0], joined[1], (gate, bias, weights))
+        return project_groups(down, x, offsets) if joined[1] is None else x
 
 
 class RegisteredExpertsForward(GatedExperts):
-    """For the classes under transformers' `use_experts_implementation`, whose flags these are."""
+    """For the classes under transformers' `use_experts_implementation`."""
 
-    has_gate: bool
     has_bias: bool
-    is_transposed: bool
-    down_proj: Tensor
-    _apply_gate: Callable[[Tensor], Tensor]
+    down_proj_bias: Tensor
     _apply_post_expert_norm: Callable[[Tensor, Tensor], Tensor]
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        float8_adapters: Adapters = (),
+    ) -> Tensor:
         """[T, H], and [T, k] twice. Under expert parallelism, an index past the last is ignored."""
         if not self._float8_is_on():
             return super().forward(hidden_states, top_k_index, top_k_weights)
@@ -74,140 +119,46 @@ class RegisteredExpertsForward(GatedExperts):
         experts, order = top_k_index.reshape(-1).sort(stable=True)
         each = torch.arange(count, dtype=experts.dtype, device=experts.device)
         offsets = torch.searchsorted(experts, each, right=True, out_int32=True)
-        experts = experts.clamp(max=count - 1)
+        places = torch.arange(tokens * choices, device=order.device)
+        routing = order // choices, order.scatter(0, order, places).view(tokens, choices)
+        weights = top_k_weights.masked_fill(top_k_index >= count, 0)
+        of_rows = weights.reshape(-1).gather(0, order)
 
-        def project(name: str, x: Tensor) -> Tensor:
-            y = self._float8_grouped(name, x, offsets, self.is_transposed)
-            return y + getattr(self, f"{name}_bias")[experts].to(y.dtype) if self.has_bias else y
-
-        rows = hidden_states[order // choices]
-        if self.has_gate:
-            rows = self._float8_gate(project("gate_up_proj", rows), self._apply_gate)
-        else:
-            rows = self.act_fn(project("up_proj", rows))
-        rows = project("down_proj", rows)
-        if getattr(self, "has_post_expert_norm", False):
-            rows = self._apply_post_expert_norm(rows, experts)
-        rows = torch.empty_like(rows).index_copy_(0, order, rows)
-        weights = top_k_weights.masked_fill(top_k_index >= count, 0).unsqueeze(-1)
-        return (rows.unflatten(0, (tokens, choices)) * weights).sum(1).to(hidden_states.dtype)
+        rows = ops._route_rows.default(hidden_states, *routing, False)
+        has_norm = getattr(self, "has_post_expert_norm", False)
+        # The fused gate applies the weights, unless something that is not linear follows it.
+        folds = self._float8_gate is not None and not has_norm
+        rows = self._float8_mlp(rows, offsets, of_rows if folds else None, float8_adapters)
+        if not folds:
+            experts = experts.clamp(max=count - 1)
+            rows = rows + self.down_proj_bias[experts].to(rows.dtype) if self.has_bias else rows
+            rows = self._apply_post_expert_norm(rows, experts) if has_norm else rows
+            rows = rows * of_rows.unsqueeze(1)
+        output = ops._route_rows.default(rows, *routing, True)
+        if self.has_bias and folds:
+            chosen = weights.new_zeros(tokens, count)
+            chosen = chosen.scatter_add(1, top_k_index.clamp(max=count - 1), weights)
+            output = output + chosen.to(output.dtype) @ self.down_proj_bias.to(output.dtype)
+        return output.to(hidden_states.dtype)
 
 
 class Llama4ExpertsForward(GatedExperts):
     """Llama 4 gives each expert the same number of rows."""
 
-    down_proj: Tensor
-
-    def forward(self, hidden_states: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, float8_adapters: Adapters = ()) -> Tensor:
         if not self._float8_is_on():
             return super().forward(hidden_states)
         count, _, width = self.down_proj.shape
         batches = hidden_states.view(count, -1, width)
         each = torch.arange(1, count + 1, dtype=torch.int32, device=batches.device)
         offsets = each * batches.shape[1]
-        gate_up = self._float8_grouped("gate_up_proj", batches.flatten(0, 1), offsets, True)
-        hidden = self._float8_gate(gate_up, self._float8_own_gate)
-        return self._float8_grouped("down_proj", hidden, offsets, True)
+        return self._float8_mlp(batches.flatten(0, 1), offsets, None, float8_adapters)
 
-    def _float8_own_gate(self, gate_up: Tensor) -> Tensor:
+    def _apply_gate(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return up * self.act_fn(gate)
 
 
-class RedirectedExpertsForward(Converted):
-    """Runs a module's own forward, with the grouped GEMMs on its parameters computed in FP8."""
-
-    def forward(self, *args: object, **kwargs: object) -> object:
-        if torch.compiler.is_dynamo_compiling():
-            show_grouped_mm_to_modes()
-        with _RedirectGroupedMm(self):
-            return super().forward(*args, **kwargs)
-
-
-class _Origin(NamedTuple):
-    """A tensor that has the values of a part of the parameter `name`."""
-
-    tensor: Tensor
-    name: str
-    is_view: bool
-    #: For a copy, the view of the parameter that it was made from, if directly.
-    source: Tensor | None = None
-
-
-_COPIES = (Tensor.to, Tensor.bfloat16, Tensor.half, Tensor.float, Tensor.type_as, Tensor.contiguous)
-
-
-class _RedirectGroupedMm(TorchFunctionMode):
-    """Code takes a weight's shard, casts it and transposes it before it multiplies, so this follows
-    each parameter through those steps. That only decides which site a call belongs to: the product
-    is always that of the tensors which the call gives.
-    """
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-        self.origins = [
-            _Origin(shard_of(weight) if is_dtensor(weight) else weight, name, is_view=True)
-            for name, weight in module._parameters.items()
-            if weight is not None and weight.dim() == 3
-        ]
-
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        kwargs = kwargs or {}
-        is_grouped_mm = func is F.grouped_mm or func in GROUPED_MMS
-        output = self._redirect(*args, **kwargs) if is_grouped_mm else None
-        if output is not None:
-            return output
-        result = func(*args, **kwargs)
-        given = args[0] if args and func in _COPIES else None
-        if isinstance(given, Tensor) and isinstance(result, Tensor) and result is not given:
-            self._follow_copy(given, result)
-        return result
-
-    def _follow_copy(self, given: Tensor, copy: Tensor) -> None:
-        if (origin := self._origin_of(given)) is not None:
-            self.origins.append(
-                _Origin(copy, origin.name, False, given if origin.is_view else None)
-            )
-
-    def _origin_of(self, tensor: Tensor) -> _Origin | None:
-        # A view of an inference tensor does not know its base.
-        by_storage = not torch.compiler.is_compiling() and tensor.is_inference()
-        for origin in self.origins:
-            if base_of(origin.tensor) is base_of(tensor):
-                return origin
-            if by_storage and origin.tensor.untyped_storage() is tensor.untyped_storage():
-                return origin
-        return None
-
-    def _redirect(
-        self,
-        input: object = None,
-        mat2: object = None,
-        offs: object = None,
-        bias: object = None,
-        out_dtype: object = None,
-        **named: object,
-    ) -> Tensor | None:
-        """None for a call that is no projection by a site in FP8."""
-        input, mat2 = named.get("mat_a", input), named.get("mat_b", mat2)
-        if not (
-            isinstance(input, Tensor) and isinstance(mat2, Tensor) and isinstance(offs, Tensor)
-        ):
-            return None
-        is_plain = bias is None and out_dtype in (None, input.dtype)
-        if not (is_plain and input.dim() == 2 and mat2.dim() == 3):
-            return None
-        if (origin := self._origin_of(mat2)) is None:
-            return None
-        state = getattr(self.module, attribute_for(origin.name), None)
-        if not runs_in_fp8(state):
-            return None
-        source = mat2 if origin.is_view else origin.source
-        return project_groups(state, input, mat2.mT, offs, source).to(input.dtype)
+def _expert_of_row(offsets: Tensor, rows: int) -> Tensor:
+    """The rows past the last group count as the last expert's."""
+    return torch.searchsorted(offsets[:-1], torch.arange(rows, device=offsets.device), right=True)

@@ -1,18 +1,19 @@
 """One FP8 projection for all experts: what their modules call in place of a grouped GEMM."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchfp8._native import ops
-from torchfp8._nn.projection import HIGH_PRECISION, is_dtensor
+from torchfp8._nn.projection import HIGH_PRECISION, as_arguments, is_dtensor, operand_of
 from torchfp8._recipe import PRESETS, Recipe, as_recipe
-from torchfp8._scaling import is_mx
 from torchfp8._state.site_state import Observer, SiteState
-from torchfp8._tensor.float8_tensor import Float8Tensor, is_stored, is_written
-from torchfp8._tensor.operand import LINE, CastSpec, Operand, casts_of_call
-from torchfp8._torch_compat import GROUPED_MMS, checkpoint_like
+from torchfp8._tensor.float8_tensor import Float8Tensor, is_written
+from torchfp8._tensor.operand import CastSpec, Operand, casts_for
+from torchfp8._torch_compat import GROUPED_MMS, checkpoint_like, opaque_to_dynamo, register_opaque
 
 _TENSORWISE, _ROWWISE = PRESETS["tensorwise"], PRESETS["rowwise"]
 
@@ -51,50 +52,95 @@ def recipe_for_experts(recipe: Recipe) -> Recipe:
     return _ROWWISE if recipe.history is not None or recipe.text == _TENSORWISE.text else recipe
 
 
-def runs_in_fp8(state: SiteState | None) -> bool:
-    return state is not None and state.recipe_in_effect() is not None
+class Stack(NamedTuple):
+    """One projection's weights, for one call."""
+
+    #: None leaves it in high precision.
+    state: SiteState | None
+    #: [experts, out_features, in_features]
+    weight: Tensor
+    #: The view of the parameter that `weight` is, or is a copy of. Without one, no cast is reused.
+    source: Tensor | None = None
+    #: Pairs of stacks, each of which multiplies the input in turn. The results are added.
+    adapters: Sequence[tuple[Tensor, Tensor]] = ()
+
+    def recipe(self) -> Recipe | None:
+        """None where it is multiplied in high precision."""
+        given = None if self.state is None else self.state.recipe_in_effect()
+        return None if given is None or is_written(self.weight) else recipe_for_experts(given)
 
 
-def project_groups(
-    state: SiteState | None, input: Tensor, weight: Tensor, offsets: Tensor, source: Tensor | None
-) -> Tensor:
-    """`grouped_linear` for a site, which is in high precision without a `state`.
-
-    `source` is the view of the parameter that `weight` is, or is a copy of in another dtype or
-    layout. Without one, no cast is reused.
-    """
-    _check_local("the experts' weight", weight)
-    given = None if state is None else state.recipe_in_effect()
-    if state is None or given is None or is_written(weight):
-        return _in_high_precision(input, weight, offsets)
-    recipe, operand = recipe_for_experts(given), None
-    state.mark_run()
-    if not torch.compiler.is_compiling():
-        if is_stored(weight):
-            operand = _stored_operand(weight, recipe)
-        elif state.reuse is not None and source is not None:
-            spec = casts_of_call(recipe.text, input, weight).weight
-            operand = state.reuse.stack_operand(weight, source, spec)
-    parts = None if operand is None else operand[:-1]
-    output = ops._grouped_linear.default(input, weight, offsets, recipe.text, parts)
-    if state.observer is not None and not input.is_meta:
-        output = _observed(state.observer, recipe, input, weight, offsets, output)
+def project_groups(stack: Stack, input: Tensor, offsets: Tensor) -> Tensor:
+    """`grouped_linear` for a site, with its adapters' products beside the GEMM."""
+    _check_local("the experts' weight", stack.weight)
+    if (recipe := stack.recipe()) is None:
+        output = _in_high_precision(input, stack.weight, offsets)
+    else:
+        output = run_experts(input, offsets, recipe, stack)
+        if stack.state and stack.state.observer is not None and not input.is_meta:
+            output = _observed(stack.state.observer, recipe, input, stack.weight, offsets, output)
+    for a, b in stack.adapters:
+        # torch's grouped GEMM takes only multiples of 8, and any other rank would cost a wait.
+        missing, dtype = -a.shape[1] % 8, output.dtype
+        a, b = F.pad(a.to(dtype), (0, 0, 0, missing)), F.pad(b.to(dtype), (0, missing))
+        low_rank = _in_high_precision(input.to(dtype), a.contiguous(), offsets)
+        output = output + _in_high_precision(low_rank, b.contiguous(), offsets)
     return output
 
 
-def _stored_operand(weight: Float8Tensor, recipe: Recipe) -> Operand | None:
-    """Its bytes, where they are the stack of casts that forward needs. Else its values are cast."""
-    held, scaling, (groups, rows, _) = weight.operand(CastSpec()), weight.scaling, weight.shape
-    if held.rowwise_data is None or held.rowwise_scale is None or recipe.output is None:
+def run_experts(
+    input: Tensor,
+    offsets: Tensor,
+    recipe: Recipe,
+    first: Stack | None,
+    down: Stack | None = None,
+    gate: tuple[str, Tensor | None, Tensor | None] = ("", None, None),
+) -> Tensor:
+    """Calls csrc/ops/autograd/experts.cpp. `gate` is its text, its bias and the rows' weights."""
+    weights = [None if stack is None else stack.weight for stack in (first, down)]
+    reused = [None if x is None else _begin_call(x, recipe, input) for x in (first, down)]
+    if not any(isinstance(weight, Float8Tensor) for weight in weights):
+        return _call(input, offsets, recipe.text, weights, reused, gate)
+    if torch.compiler.is_dynamo_compiling():
+        register_opaque()
+    return _call_quantized(input, offsets, recipe.text, weights, reused, gate)
+
+
+def _begin_call(stack: Stack, recipe: Recipe, input: Tensor) -> Operand | None:
+    """Returns the weight's reused casts."""
+    state, weight = stack.state, stack.weight
+    assert state is not None
+    state.mark_run()
+    if torch.is_grad_enabled():
+        state.mark_rows(input.shape[0], weight.shape[0])
+    if torch.compiler.is_compiling() or state.reuse is None or stack.source is None:
         return None
-    # It is stored as one tall matrix, whose scales only these tiles keep together by expert.
-    multiple = 16 if scaling.tile == LINE else 128
-    is_by_expert = scaling.tile in (LINE, (128, 128)) or is_mx(scaling)
-    if scaling != recipe.output.b or not is_by_expert or rows % multiple:
-        return None
-    return Operand(
-        held.rowwise_data.unflatten(0, (groups, rows)), held.rowwise_scale.view(groups, -1)
-    )
+    spec = casts_for(recipe.text, torch.is_grad_enabled()).weight
+    return state.reuse.stack_operand(weight, stack.source, spec)
+
+
+def _call(
+    input: Tensor, offsets: Tensor, recipe: str, weights: list[Any], casts: list[Any], gate: Any
+) -> Tensor:
+    first, down = ((x, *as_arguments(cast)) for x, cast in zip(weights, casts, strict=True))
+    return ops._experts.default(input, offsets, recipe, *first, *down, *gate)
+
+
+@opaque_to_dynamo
+def _call_quantized(
+    input: Tensor, offsets: Tensor, recipe: str, weights: list[Any], reused: list[Any], gate: Any
+) -> Tensor:
+    """For weights that are stored or gathered, whose parts Dynamo must not look into."""
+    casts = [_held_by(x) or other for x, other in zip(weights, reused, strict=True)]
+    return _call(input, offsets, recipe, weights, casts, gate)
+
+
+def _held_by(weight: Any) -> Operand | None:
+    """Its codes, as the tall matrix that they are. If it shows their transposes, as colwise."""
+    if not isinstance(weight, Float8Tensor) or not weight.form.transposed:
+        return operand_of(weight, CastSpec())
+    held = operand_of(weight.mT, CastSpec()) or Operand()
+    return Operand(None, None, *held[:2], scaling=held.scaling)
 
 
 def _in_high_precision(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
@@ -105,7 +151,7 @@ def _in_high_precision(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor
     is_spare = (torch.arange(len(input), device=input.device) >= offsets[-1]).unsqueeze(1)
     if weight.requires_grad:
         weight = _ClearIdleGradients.apply(weight, offsets)
-    output = torch.nn.functional.grouped_mm(input.masked_fill(is_spare, 0), weight.mT, offs=offsets)
+    output = F.grouped_mm(input.masked_fill(is_spare, 0), weight.mT, offs=offsets)
     return output.masked_fill(is_spare, 0)
 
 

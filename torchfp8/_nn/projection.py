@@ -124,9 +124,9 @@ def linear(
     if of_input is None and of_weight is None and not grad_is_cast:
         return ops._linear.default(*arguments)
     return ops._linear.default(
-        *arguments, *_as_arguments(of_input), *_as_arguments(of_weight), grad_is_cast
+        *arguments, *as_arguments(of_input), *as_arguments(of_weight), grad_is_cast
     )
 
 
-def _as_arguments(operand: Operand | None) -> tuple[object, str | None]:
+def as_arguments(operand: Operand | None) -> tuple[object, str | None]:
     return (None, None) if operand is None else (operand[:-1], operand.scaling)

@@ -15,8 +15,18 @@ from torchfp8._state.history import AmaxState
 from torchfp8._state.reuse import ReusedWeight
 from torchfp8._torch_compat import set_while_tracing, untraced
 
+# For each expert. By calculation, casting its weights cancels an H100's gain below 600 to 800.
+FEWEST_PAYING_ROWS = 700
 _ATTRIBUTE = "_float8"
-_TRANSIENT = ("observer", "reuse", "stack", "ran", "traced", "_for_autocast_untraced")
+_TRANSIENT = (
+    "observer",
+    "reuse",
+    "stack",
+    "ran",
+    "traced",
+    "has_few_rows",
+    "_for_autocast_untraced",
+)
 
 # Called with the recipe, delayed scaling's amaxes if any, the input, the weight and the output.
 Observer = Callable[[Recipe, Tensor | None, Tensor, Tensor, Tensor], None]
@@ -130,6 +140,7 @@ class SiteState:
         self.reuse: ReusedWeight | None = None
         #: Whether it has run in FP8 eagerly, and whether it has been compiled to.
         self.ran = self.traced = False
+        self.has_few_rows = False
         self._for_autocast_untraced = untraced(self.for_autocast)
         self.group.append(self)
 
@@ -148,6 +159,14 @@ class SiteState:
             set_while_tracing(self, "traced")
         else:
             self.ran = True
+
+    def mark_rows(self, rows: int, experts: int) -> None:
+        """Tells `summary` whether a training call gave experts too few rows to pay for casts."""
+        has_few = rows < FEWEST_PAYING_ROWS * experts
+        if not torch.compiler.is_dynamo_compiling():
+            self.has_few_rows = has_few
+        elif torch.fx.experimental.symbolic_shapes.statically_known_true(has_few):
+            set_while_tracing(self, "has_few_rows")
 
     def recipe_in_effect(self) -> Recipe | None:
         """The recipe for a call made now. None where `torchfp8.autocast` has FP8 off."""

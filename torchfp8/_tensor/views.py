@@ -52,10 +52,19 @@ def _permute(func: OpOverload, x: Float8Tensor, *args: Any) -> Any:
         return x.viewed_as(form, x.shape)
     if x.dim() == 2 and form.is_matrix_of(x.shape):
         form = form._replace(shape=matrix_shape(form.shape))
-    elif not (x.is_stored and order == (*dims[:-2], *dims[:-3:-1]) and x.shape == form.shown_shape):
+    elif not (_is_weight(x) and order == (*dims[:-2], *dims[:-3:-1])):
         return _with_one_scale(func, x, *args)
+    elif not form.transposed and form.is_matrix_of(x.shape):  # Leading dimensions were merged.
+        form = form._replace(shape=tuple(x.shape))
+    elif x.shape != form.shown_shape:
+        return None
     form = form._replace(transposed=not form.transposed)
     return x.viewed_as(form, form.shown_shape)
+
+
+def _is_weight(x: Float8Tensor) -> bool:
+    """Whether it stays FP8 as its layer casts and transposes it, which experts' code does."""
+    return x.is_stored or (x.kind is Kind.GATHERED_WEIGHT and len(x.form.shape) > 2)
 
 
 def _with(x: Float8Tensor, qdata: Tensor, scale: Tensor) -> Float8Tensor:
@@ -132,7 +141,7 @@ def _convert(
         only_moves = dtype == x.dtype and device not in (None, x.device)
         if not (only_moves or dtype in (None, torch.bfloat16, torch.float16)):
             return func(x.in_high_precision(torch.float32), dtype=dtype, **options)
-    elif not (x.is_stored and dtype in (None, *DTYPES)):
+    elif not (_is_weight(x) and dtype in (None, *DTYPES)):
         return None
     return x.with_parts(lambda part: part.to(device, non_blocking=is_lazy, copy=True), dtype)
 

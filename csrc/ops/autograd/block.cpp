@@ -15,10 +15,6 @@ using torch::autograd::variable_list;
 
 constexpr size_t kOtherArguments = 3;  // Of the Function, after its tensors.
 
-bool trains(const Tensor& x) {
-  return x.defined() && x.requires_grad() && at::GradMode::is_enabled();
-}
-
 Activations as_activations(Produced produced, c10::SymDimVector size) {
   return {.values = std::move(produced.values),
           .operand = {.rowwise = std::move(produced.rows),

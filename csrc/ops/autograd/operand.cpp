@@ -22,10 +22,6 @@ enum Part : uint8_t {
   kParts,
 };
 
-OptionalText text_of(const std::optional<Scaling>& scaling) {
-  return scaling ? OptionalText(to_text(*scaling)) : std::nullopt;
-}
-
 std::optional<Scaling> parsed(OptionalText text) {
   return text ? std::optional(parse_scaling(*text)) : std::nullopt;
 }

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <ATen/core/List.h>
+#include <ATen/core/grad_mode.h>
 
 #include "ops/autograd/cast_spec.h"
 #include "ops/kernels/operators.h"
@@ -16,6 +17,15 @@ namespace torchfp8::ops {
 
 // An operand's tensors as they cross the dispatcher, in the order of torchfp8/_tensor/operand.py.
 using OperandParts = std::optional<c10::List<OptionalTensor>>;
+
+inline OptionalText text_of(const std::optional<Scaling>& scaling) {
+  return scaling ? OptionalText(to_text(*scaling)) : std::nullopt;
+}
+
+// Whether a call made now gives `x`, which may be undefined, a gradient.
+inline bool trains(const Tensor& x) {
+  return x.defined() && x.requires_grad() && at::GradMode::is_enabled();
+}
 
 // Any tensor may be undefined.
 struct Operand {

@@ -20,6 +20,30 @@ Tensor grouped_line_amax(const Tensor& x, const OptionalTensor& table, SymInt gr
 GroupedCasts grouped_quantize(const Tensor& x, const OptionalTensor& table, SymInt groups,
                               OptionalText rows, OptionalText columns, const OptionalTensor& lines,
                               int64_t least_depth = 0);
+// One orientation, in the scaling `target`, of a stack of `size` that exists only as the cast of
+// one tall matrix. `after` keeps a compiler from moving the work ahead of that tensor.
+std::tuple<Tensor, Tensor> requantize(const Tensor& data, const Tensor& scale,
+                                      std::string_view scaling, c10::SymIntArrayRef size,
+                                      std::string_view target, bool transposes,
+                                      const OptionalTensor& after);
+
+// The gate between experts' GEMMs: core/gate_job.h. As text it is "silu" or "gelu_tanh", then any
+// of "alpha=1.702", which scales the sigmoid's argument, "limit=7", "up_offset=1" and
+// "interleaved". Both return the values, if asked for, and then the casts as grouped_quantize does.
+using GateResult =
+    std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor>;
+GateResult gate_forward(const Tensor& gate_up, const OptionalTensor& bias,
+                        const OptionalTensor& row_weights, const Tensor& table, SymInt groups,
+                        std::string_view gate, bool values, OptionalText rows,
+                        OptionalText columns);
+// `saved` is the cast of gate_up in kSavedScaling. The gradients of the bias and of the rows'
+// weights come last, in fp32, for those that are given.
+using GateGradients = std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor,
+                                 OptionalTensor, OptionalTensor, OptionalTensor>;
+GateGradients gate_backward(const Tensor& grad, const Tensor& saved, const Tensor& saved_scale,
+                            const OptionalTensor& bias, const OptionalTensor& row_weights,
+                            const Tensor& table, SymInt groups, std::string_view gate, bool values,
+                            OptionalText rows, OptionalText columns, int64_t least_depth);
 
 // With a `size` of [R, N], each group of the rowwise tokens `a` times its matrix of the stack `b`.
 // With [G, M, N], each group of the colwise tokens `a` times that of `b`. A table that is already

@@ -12,14 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from torchfp8._conversion import classes, experts, families
-from torchfp8._conversion.adapters import converted_class
-from torchfp8._conversion.fusion import activations, probe, recognition
+from torchfp8._conversion.fusion import probe, recognition
 from torchfp8._conversion.fusion.mlps import is_idle
 from torchfp8._native import _C
 from torchfp8._nn import norm
 from torchfp8._nn.block import can_stack
 from torchfp8._nn.decoder import attention, decoder_layer
-from torchfp8._nn.experts import FUSED_ACTIVATION, GatedExperts
+from torchfp8._nn.experts import FUSED_GATE, GatedExperts
 from torchfp8._nn.linear import Converted, Float8Linear
 from torchfp8._nn.mlp import mlp
 from torchfp8._nn.patterns import Attention, DecoderLayer, Match, Mlp, TorchNorm, WrittenOutNorm
@@ -70,8 +69,7 @@ def plan(model: nn.Module, in_fp8: Set[nn.Module], traces: bool, warnings: list[
     unsuited = []
     for name, module in model.named_modules() if in_fp8 else ():
         if module in in_fp8:
-            is_gated = issubclass(classes.rebased(type(module), converted_class), GatedExperts)
-            if is_gated and _has_swiglu(module):
+            if experts.gate_of(module, classes.original_class(module)):
                 fusions[module] = None
             continue
         if classes.has_foreign_forward(module) or (match := recognise(module, traces)) is None:
@@ -100,7 +98,7 @@ def plan(model: nn.Module, in_fp8: Set[nn.Module], traces: bool, warnings: list[
 def fuse(fusions: Fusions) -> None:
     for module, match in fusions.items():
         if match is None:
-            vars(module)[FUSED_ACTIVATION] = module.act_fn
+            vars(module)[FUSED_GATE] = experts.gate_of(module, classes.original_class(module))
         else:
             classes.swap(module, _fused_class)
             _set_match(module, match)
@@ -108,7 +106,7 @@ def fuse(fusions: Fusions) -> None:
 
 def unfuse(model: nn.Module) -> None:
     for module in model.modules():
-        vars(module).pop(FUSED_ACTIVATION, None)
+        vars(module).pop(FUSED_GATE, None)
         if isinstance(module, Fused):
             _link_stack(module, is_linked=False)
             classes.swap(module, classes.unswapped)
@@ -143,7 +141,7 @@ def why_not_fused(module: nn.Module) -> str | None:
     if classes.has_foreign_forward(module):
         return "its forward is replaced on the instance"
     if isinstance(module, GatedExperts):
-        return None if module._float8_fuses() else "its experts' gate is not a plain SwiGLU"
+        return None if module._float8_gate_text() else "its gate is not SiLU's, GELU's or gpt-oss's"
     match = module._float8_match if isinstance(module, Fused) else recognise(module, traces=True)
     if match is None and recognition.by_table(module) is not None:
         return "its results are not those of its row in the family table"
@@ -158,12 +156,6 @@ def why_not_fused(module: nn.Module) -> str | None:
     if not _fits_kernel(module, match):
         return f"it is not {_NORM_LIMITS}"
     return None if isinstance(module, Fused) else "it was not converted with fuse=True"
-
-
-def _has_swiglu(module: nn.Module) -> bool:
-    is_gated = experts.has_default_gate(module, classes.original_class(module))
-    activation = activations.held_by(module, "act_fn") if is_gated else None
-    return activation is not None and activation.name == "silu"
 
 
 def _last_layer(module: nn.Module, pattern: Mlp) -> Iterable[nn.Module]:

@@ -7,6 +7,7 @@ from torch import nn
 
 import torchfp8
 from torchfp8._conversion.selection import Filter
+from torchfp8._conversion.sites import converted_sites
 from torchfp8._convert import Model
 from torchfp8.compat.torchao.config import (
     Float8LinearConfig,
@@ -51,6 +52,7 @@ def convert_to_float8_training(
         recipe_of(config),
         filter_fn=is_chosen,
         fsdp_all_gather=config.enable_fsdp_float8_all_gather,
+        experts=None if converted_sites(module) else False,  # A later call's filter leaves them.
     )
 
 

@@ -80,7 +80,7 @@ def _adopt(site: Site, state: ParallelState, record: Record) -> None:
     state.record, state.mesh_groups = record, groups_of(mesh, range(mesh.ndim))
     state.shard, state.obstacle = None, _obstacle(site, state, record, was_fp8)
     if state.fp8_gather and state.obstacle is None:
-        shard = WeightShard(state, record.param.mesh_info.shard_mesh_dim)
+        shard = WeightShard(state, record.param.mesh_info.shard_mesh_dim, site.transposed)
         state.obstacle = shard.obstacle()
         state.shard = None if state.obstacle else shard
     if was_fp8:
@@ -102,9 +102,7 @@ def _obstacle(site: Site, state: ParallelState, record: Record, was_fp8: bool) -
     for holder, name in holders:
         if (holder, name) != (site.module, site.parameter):
             return f"the weight is tied to {type(holder).__name__}.{name}"
-    if local.dim() != 2:
-        return "the weight is not one matrix"
-    if site.transposed:
+    if site.transposed and local.dim() == 2:
         return "the weight is stored transposed"
     if site.parameter == "in_proj_weight":
         return "cross-attention multiplies by parts of the weight"

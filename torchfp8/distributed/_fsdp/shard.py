@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
@@ -35,9 +36,10 @@ class WeightShard:
 
     A gather must serve forward, backward and a checkpoint's recomputation alike, since only FSDP2's
     hooks run in one order on all ranks. So it holds forward's cast, whose bytes backward uses too.
+    Experts travel as one tall matrix of all their rows.
     """
 
-    def __init__(self, state: ParallelState, mesh_dim: int) -> None:
+    def __init__(self, state: ParallelState, mesh_dim: int, transposed: bool) -> None:
         self.state, self.mesh_dim = state, mesh_dim
         parameter = self.parameter
         mesh = parameter.device_mesh
@@ -53,23 +55,38 @@ class WeightShard:
             every_part[axis] = [part for span in every_part[axis] for part in chunks(span, count)]
             if dim > mesh_dim:
                 self.block[axis] = chunks(self.block[axis], count)[mesh.get_local_rank(dim)]
-        ranks, (rows, columns) = mesh.size(mesh_dim), map(len, self.block)
-        self.own_rows = chunks(self.block[0], ranks)[self.rank]
+        ranks, shape = mesh.size(mesh_dim), tuple(map(len, self.block))
+        shape = (*shape[:-2], *shape[:-3:-1]) if transposed else shape
+        #: The matrix's rows for each index of the sharded dimension.
+        self.height = math.prod(shape[1:-1])
+        self.rows = self._as_rows(self.block[0])
+        self.own_rows = self._as_rows(chunks(self.block[0], ranks)[self.rank])
         # Loading a checkpoint leaves no trace on an empty shard, and ranks must agree on staleness.
-        self.sees_every_write = all(every_part[0]) and all(every_part[1])
+        self.sees_every_write = all(map(all, every_part))
 
-        row_sharding = RowSharding(1, rows, ceil_div(rows, ranks), ranks, columns)
+        chunk = ceil_div(shape[0], ranks) * self.height
+        row_sharding = RowSharding(1, shape[0] * self.height, chunk, ranks, shape[-1])
         assert state.site.recipe.output is not None
         scaling = state.site.recipe.output.b
-        self.form, self.tile = Form(scaling, (rows, columns)), scaling.tile
+        self.form, self.tile = Form(scaling, shape, transposed), scaling.tile
         self.layout = PayloadLayout(row_sharding, scaling, False, carries_scales=self.tile[1] != 0)
         self.measurement: Measurement | None = None
         self.forward_amaxes: Tensor | None = None
 
+    def _as_rows(self, span: range) -> slice:
+        return slice(span.start * self.height, span.stop * self.height)
+
+    def as_matrix(self, local: Tensor) -> Tensor:
+        return (local.mT if self.form.transposed else local).flatten(0, -2)
+
     def obstacle(self) -> str | None:
         parameter, recipe = self.parameter, self.state.site.recipe
+        if parameter.dim() > 2 and (self.tile == WHOLE or self.height % self.tile[0]):
+            return "a tile would span two experts"
+        if parameter.dim() > 2 and self.form.shown_shape[1:] != parameter.shape[1:]:
+            return "tensor parallelism divides each expert"
         later = list(enumerate(parameter.placements))[self.mesh_dim + 1 :]
-        for axis, length in enumerate(parameter.shape):
+        for axis, length in enumerate(parameter.shape if parameter.dim() == 2 else ()):
             dims = [dim for dim, place in later if place.is_shard(axis)]
             if feature_cut(parameter.device_mesh, dims, length, recipe.text).splits_tiles:
                 return "tensor parallelism splits a tile"
@@ -127,10 +144,12 @@ class WeightShard:
         elif self.tile == LINE:
             own = amaxes[self.rank * row_sharding.chunk :][: row_sharding.chunk]
             own = functional.pad(own, (0, row_sharding.chunk - len(own)))
-        cast = ops.quantize(row_sharding.padded(local[None]), self.form.scaling.text, None, own)
+        cast = ops.quantize(
+            row_sharding.padded(self.as_matrix(local)[None]), self.form.scaling.text, None, own
+        )
         payload = _wire.concatenated(self.layout.encode(Operand(*cast)))
         # With uneven shards, FSDP2 accepts no other shape.
-        return payload if own is None else payload.view(row_sharding.chunk, row_sharding.width)
+        return payload if own is None else payload.view(-1, *local.shape[1:])
 
     def decode(self, payloads: Tensor, amaxes: Tensor) -> dict[str, Tensor]:
         scale, is_whole = None, self.tile == WHOLE
@@ -151,7 +170,7 @@ class WeightShard:
             self.measurement = None
         measured = reduce(torch.maximum, amaxes).to(dtype).float()  # Rounding keeps order.
         if self.tile == LINE:
-            return measured[self.block[0].start : self.block[0].stop]
+            return measured[self.rows]
         chosen, site = measured, self.state.site
         if (history := site.recipe.history) is not None:
             steps = (x.state.site.state_for(history, device).begin_step(history) for x in stack)
@@ -170,7 +189,7 @@ def measure_together(shards: Iterable[WeightShard], *, reusable: bool) -> None:
         if not shard.layout.carries_scales and not shard.master.is_meta:
             alike[shard.groups].append(shard)
     for groups, members in alike.items():
-        sizes = [len(shard.parameter) if shard.tile == LINE else 1 for shard in members]
+        sizes = [len(x.parameter) * x.height if x.tile == LINE else 1 for x in members]
         amaxes = members[0].master.new_zeros(sum(sizes), dtype=torch.float32)
         _measure_locally(list(zip(members, amaxes.split(sizes), strict=True)))
         amaxes = reduce_amax(amaxes.abs().to(members[0].parameter.device_mesh.device_type), groups)
@@ -189,8 +208,8 @@ def _measure_locally(shards: list[tuple[WeightShard, Tensor]]) -> None:
     if wholes := [(x.master, amax[0]) for x, amax in filled if x.tile == WHOLE]:
         masters, targets = zip(*wholes, strict=True)
         torch._foreach_copy_(targets, torch._foreach_norm(masters, torch.inf))
-    if by_row := [(x.master, amaxes, x.own_rows) for x, amaxes in filled if x.tile == LINE]:
+    if by_row := [(x, amaxes) for x, amaxes in filled if x.tile == LINE]:
         torch._foreach_copy_(
-            [amaxes[rows.start : rows.stop] for _, amaxes, rows in by_row],
-            [ops.amax(master, LINE).view(-1) for master, *_ in by_row],
+            [amaxes[x.own_rows] for x, amaxes in by_row],
+            [ops.amax(x.as_matrix(x.master), LINE).view(-1) for x, _ in by_row],
         )
