@@ -166,6 +166,55 @@ def test_a_registered_attention_function_can_use_the_module_as_itself(monkeypatc
     assert seen[model.layers[0].self_attn] is model.layers[0].self_attn.noted is True
 
 
+def doubled(output):
+    return (output[0] * 2, *output[1:]) if isinstance(output, tuple) else output * 2
+
+
+class Wrapper(nn.Module):
+    """It passes on attributes, as those of FSDP1, checkpointing, PEFT and torch.compile do."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def __getattr__(self, name):
+        inner = self._modules["inner"]
+        return inner if name == "inner" else getattr(inner, name)
+
+    def forward(self, *args, **kwargs):
+        return doubled(self.inner(*args, **kwargs))
+
+
+@pytest.mark.parametrize("how", ["wrapper", "new class", "patch of its type"])
+@pytest.mark.parametrize("name", ["input_layernorm", "self_attn", "self_attn.q_norm", "mlp"])
+def test_code_put_around_a_fused_module_runs(name, how):
+    original = type(tiny_model("qwen3").layers[0].get_submodule(name))
+    own, outcomes = original.forward, []
+
+    def forward(*args, **kwargs):
+        return doubled(own(*args, **kwargs))
+
+    for model in (fused(HIGH_PRECISION), tiny_model("qwen3", **WIDE)):
+        module = model.layers[0].get_submodule(name)
+        with pytest.MonkeyPatch.context() as patch:
+            if how == "wrapper":
+                model.layers[0].set_submodule(name, Wrapper(module))
+            elif how == "new class":
+                module.__class__ = type("Own", (original,), {"forward": forward})
+            else:
+                patch.setattr(type(module), "forward", forward)
+            outcomes.append(step(model))
+    assert largest_error(*outcomes) < 2e-5
+
+
+def test_a_patch_of_a_method_of_a_fused_norms_type_runs(monkeypatch):
+    outcomes = []
+    for model in (fused(HIGH_PRECISION, "gemma3"), tiny_model("gemma3", **WIDE)):
+        monkeypatch.setattr(type(model.norm), "_norm", lambda _, x: x.tanh())
+        outcomes.append(step(model))
+    assert largest_error(*outcomes) < 2e-5
+
+
 def test_a_class_that_no_longer_fits_its_row_is_left_unfused(monkeypatch):
     monkeypatch.setattr(swap, "_verdicts", {})
     row = swap.families.FAMILIES["qwen3"]

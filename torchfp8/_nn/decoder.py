@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchfp8._nn.mlp import mlp
-from torchfp8._nn.patterns import Attention, DecoderLayer, Mlp, bypassable_pattern
+from torchfp8._nn.patterns import Attention, DecoderLayer, Mlp, bypassable_pattern, match_of
 from torchfp8._nn.rope import rotated_heads
 from torchfp8._nn.stand_in import StandIn, base_of_adapter
 from torchfp8._nn.sublayer import (
@@ -78,8 +78,7 @@ def _around(layer: nn.Module, names: tuple[str | None, str | None]) -> Around:
 
 def _takes_norms(module: nn.Module) -> bool:
     """A hook on it must see its usual input and output."""
-    match = getattr(module, "_float8_match", None)
-    if match is None or "forward" in module.__dict__ or not match.holds_for(module):
+    if match_of(module) is None or "forward" in module.__dict__:
         return False
     return all(getattr(x, "__module__", None) == _RECORDER for x in list(hooks_around(module)))
 

@@ -89,9 +89,20 @@ class Match:
         return type(None), ()  # A copy of a module is recognised anew, by the code of its day.
 
 
+def match_of(module: nn.Module) -> Match | None:
+    """Its match, if that still holds and its class's forward is the fused one.
+
+    The class decides: a wrapper may pass on its child's attributes, and `__class__` may be set.
+    """
+    cls: Any = type(module)
+    is_fused = hasattr(cls, "_float8_forward") and cls.forward is cls._float8_forward
+    match: Any = module._float8_match if is_fused else None
+    return match if match is not None and match.holds_for(module) else None
+
+
 def bypassable_pattern(module: nn.Module) -> Pattern | None:
     """What a call of `module` would compute for any input, if it would run nothing else."""
-    match = getattr(module, "_float8_match", None)
+    match = match_of(module)
     if match is None or match.conditions or not runs_only_forward(module):
         return None
-    return match.pattern if match.holds_for(module) else None
+    return match.pattern

@@ -207,7 +207,11 @@ def _fused_class(cls: Any) -> type:
 
     # transformers and FSDP's wrapping policies choose blocks by their classes' names.
     keeps_name = cls.__name__.endswith(("DecoderLayer", "Attention"))
-    return classes.with_forward(cls, Fused, forward, blank_fused, "" if keeps_name else "Fused")
+    made: Any = classes.with_forward(
+        cls, Fused, forward, blank_fused, "" if keeps_name else "Fused"
+    )
+    made._float8_forward = made.forward
+    return made
 
 
 def blank_fused(original: type) -> object:

@@ -121,9 +121,8 @@ def same_attribute(name: str, value: object) -> Assumption:
 
 
 def same_method(module: nn.Module, name: str) -> Assumption:
-    cls = classes.original_class(module)
-    function = getattr(cls, name)
-    return lambda each: name not in each.__dict__ and getattr(cls, name) is function
+    function = getattr(classes.original_class(module), name)
+    return lambda each: name not in each.__dict__ and getattr(type(each), name) is function
 
 
 class _Proxy(fx.Proxy):
