@@ -215,6 +215,14 @@ def test_a_patch_of_a_method_of_a_fused_norms_type_runs(monkeypatch):
     assert largest_error(*outcomes) < 2e-5
 
 
+def test_a_part_that_was_compiled_alone_runs_compiled():
+    torch._dynamo.reset()
+    model, graphs = fused(HIGH_PRECISION), []
+    model.layers[0].mlp.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    assert largest_error(step(model), step(tiny_model("qwen3", **WIDE))) < 2e-5
+    assert len(graphs) == 1
+
+
 def test_a_class_that_no_longer_fits_its_row_is_left_unfused(monkeypatch):
     monkeypatch.setattr(swap, "_verdicts", {})
     row = swap.families.FAMILIES["qwen3"]

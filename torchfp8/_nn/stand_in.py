@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchfp8._torch_compat import has_hooks
+from torchfp8._torch_compat import has_hooks, is_compiled
 
 _LORA = ("peft.tuners.lora.layer", "Linear")
 
@@ -41,7 +41,7 @@ class StandIn:
 
 def runs_only_forward(module: nn.Module) -> bool:
     """Whether a call of `module` runs its class's forward and no other code, so can be bypassed."""
-    return "forward" not in module.__dict__ and not has_hooks(module)
+    return "forward" not in module.__dict__ and not has_hooks(module) and not is_compiled(module)
 
 
 def base_of_adapter(layer: Any) -> Any:
