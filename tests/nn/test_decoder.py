@@ -223,6 +223,14 @@ def test_a_part_that_was_compiled_alone_runs_compiled():
     assert len(graphs) == 1
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap_gives_what_it_gives_unfused():
+    def mapped(model):
+        return torch.vmap(lambda x: model(x[None], use_cache=False).last_hidden_state)(token_ids())
+
+    assert_identical(step(fused(), mapped), step(fused(fuse=False), mapped))
+
+
 def test_a_class_that_no_longer_fits_its_row_is_left_unfused(monkeypatch):
     monkeypatch.setattr(swap, "_verdicts", {})
     row = swap.families.FAMILIES["qwen3"]

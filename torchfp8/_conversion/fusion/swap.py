@@ -23,7 +23,7 @@ from torchfp8._nn.linear import Converted, Float8Linear
 from torchfp8._nn.mlp import mlp
 from torchfp8._nn.patterns import Attention, DecoderLayer, Match, Mlp, TorchNorm, WrittenOutNorm
 from torchfp8._state.autocast import current_setting
-from torchfp8._torch_compat import is_exporting
+from torchfp8._torch_compat import in_func_transform, is_exporting
 
 _NORM_LIMITS = (
     f"over one dimension that is a multiple of {_C.NORM_WIDTH_MULTIPLE} and at most "
@@ -199,9 +199,10 @@ def _fused_class(cls: Any) -> type:
 
     def forward(self: Fused, *args: Any, **kwargs: Any) -> Any:
         match, setting = self._float8_match, current_setting()
-        # An exported or traced program keeps to the layers' one operator.
+        # An exported, traced or vmapped program keeps to the layers' one operator.
         is_off = (setting is not None and not setting.enabled) or is_exporting()
-        if match is None or is_off or torch.jit.is_tracing() or not match.holds_for(self):
+        is_off = is_off or torch.jit.is_tracing() or in_func_transform()
+        if match is None or is_off or not match.holds_for(self):
             return cls.forward(self, *args, **kwargs)
         return _run(self, cls, match, args, kwargs)
 
