@@ -231,6 +231,34 @@ def test_vmap_gives_what_it_gives_unfused():
     assert_identical(step(fused(), mapped), step(fused(fuse=False), mapped))
 
 
+@pytest.mark.parametrize("family", ["qwen3", "llama"])
+def test_a_registered_attention_function_can_use_the_modules_layers(family, monkeypatch):
+    def attend(module, query, key, *args, **kwargs):
+        query = module.q_norm(query) * module.o_proj.weight.std()
+        key = key + module.k_proj(torch.ones(128))[:32]
+        return qwen3.eager_attention_forward(module, query, key, *args, **kwargs)
+
+    def with_norms(model):  # Llama's own forward applies none.
+        for name in ("q_norm", "k_norm") if family == "llama" else ():
+            model.layers[0].self_attn.add_module(name, qwen3.Qwen3RMSNorm(32, eps=1.0))
+        return model
+
+    monkeypatch.setitem(qwen3.ALL_ATTENTION_FUNCTIONS, "sdpa", attend)
+    plain = with_norms(tiny_model(family, **WIDE))
+    model = torchfp8.convert_to_float8(copy.deepcopy(plain), HIGH_PRECISION)
+    assert largest_error(step(model), step(plain)) < 2e-5
+
+
+def test_an_attention_function_that_calls_o_proj_is_refused(monkeypatch):
+    def attend(module, query, *args, **kwargs):
+        return module.o_proj(query.transpose(1, 2).flatten(2)), None
+
+    model = fused()
+    monkeypatch.setitem(qwen3.ALL_ATTENTION_FUNCTIONS, "sdpa", attend)
+    with pytest.raises(RuntimeError, match=r"calls o_proj.*fuse=False"):
+        hidden_states(model)
+
+
 def test_a_class_that_no_longer_fits_its_row_is_left_unfused(monkeypatch):
     monkeypatch.setattr(swap, "_verdicts", {})
     row = swap.families.FAMILIES["qwen3"]

@@ -5,14 +5,15 @@ its own code then runs on a stand-in, whose layers answer with those results.
 """
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
 from torchfp8._nn.mlp import mlp
 from torchfp8._nn.patterns import Attention, DecoderLayer, Mlp, bypassable_pattern, match_of
 from torchfp8._nn.rope import rotated_heads
-from torchfp8._nn.stand_in import StandIn, base_of_adapter
+from torchfp8._nn.stand_in import Answering, StandIn, base_of_adapter
 from torchfp8._nn.sublayer import (
     Around,
     add_residual,
@@ -53,9 +54,10 @@ def attention(
     state = getattr(base_of_adapter(layers[0]), "_float8", None)
     outputs, residual = project_input(h, around, layers, state is not None and len(state.stack) > 0)
 
-    replaced: dict[str, Any] = {
-        "o_proj": lambda x: project_output(x, module.o_proj, around, residual)
-    }
+    last = partial(project_output, layer=module.o_proj, around=around, residual=residual)
+    # An earlier call would be the attention function's, which cannot be told from this one.
+    later = module.o_proj if around is None else _refuse_second_output
+    replaced = {"o_proj": _answering_once(module.o_proj, last, later)}
     heads, rest = None, pattern.after_rotation
     if rest is not None and all(assumption(module) for assumption in rest.assumptions):
         heads = rotated_heads(module, layers, outputs, arguments.get("position_embeddings"))
@@ -65,10 +67,12 @@ def attention(
     else:
         answers = heads if len(layers) == len(heads) else [_Packed(heads)]
         own_forward = rest.forward
-        replaced.update(q_norm=_unchanged, k_norm=_unchanged)
+        for name in ("q_norm", "k_norm") if hasattr(module, "q_norm") else ():
+            norm = getattr(module, name)
+            replaced[name] = _answering_once(norm, lambda x: x, norm)
     del outputs  # With rotated heads, nothing needs their memory any more.
-    for name, answer in zip(pattern.projections, answers, strict=True):
-        replaced[name] = lambda _, answer=answer: answer
+    for name, layer, answer in zip(pattern.projections, layers, answers, strict=True):
+        replaced[name] = _answering_once(layer, lambda _, answer=answer: answer, layer)
     return own_forward(StandIn(module, replaced), h, **arguments)
 
 
@@ -83,8 +87,17 @@ def _takes_norms(module: nn.Module) -> bool:
     return all(getattr(x, "__module__", None) == _RECORDER for x in list(hooks_around(module)))
 
 
-def _unchanged(x: Tensor) -> Tensor:
-    return x
+def _answering_once(layer: nn.Module, first: Callable[..., Any], later: Any) -> Answering:
+    """A registered attention function is handed the stand-in, and may use its layers as well."""
+    calls = [first]
+    return Answering(layer, {"_float8_answer": lambda x: (calls.pop() if calls else later)(x)})
+
+
+def _refuse_second_output(_: Tensor) -> NoReturn:
+    raise RuntimeError(
+        "the attention function calls o_proj, to which a fused decoder layer adds the residual. "
+        "Call torchfp8.convert_to_float8(model, fuse=False)."
+    )
 
 
 class _Packed:

@@ -67,7 +67,14 @@ def _after_rotation(cls: Any) -> AfterRotation | None:
     }
     namespace = read | {_ROPE[0]: _as_they_are, "__builtins__": vars(builtins)}
     forward = types.FunctionType(own.__code__, namespace, None, own.__defaults__, own.__closure__)
-    return AfterRotation(forward, [_same_global(home, name, value) for name, value in read.items()])
+    has_norms = "q_norm" in own.__code__.co_names
+
+    def applies_its_norms(module: nn.Module) -> bool:
+        return hasattr(module, "q_norm") == (has_norms and getattr(module, "use_qk_norm", True))
+
+    return AfterRotation(
+        forward, [applies_its_norms, *(_same_global(home, *x) for x in read.items())]
+    )
 
 
 def _as_they_are(q: Tensor, k: Tensor, *_: object) -> tuple[Tensor, Tensor]:
