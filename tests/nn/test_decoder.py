@@ -259,6 +259,25 @@ def test_an_attention_function_that_calls_o_proj_is_refused(monkeypatch):
         hidden_states(model)
 
 
+@pytest.mark.parametrize("name", ["input_layernorm", "self_attn", "self_attn.k_proj", "mlp.act_fn"])
+def test_a_hook_may_come_or_go_before_a_checkpoint_recomputes(name):
+    def forward(model):
+        module = model.layers[0].get_submodule(name)
+        with module.register_forward_hook(lambda *_: None):
+            hooked = hidden_states(model)
+        return hooked + hidden_states(model)
+
+    def hooked_late(model):
+        output = hidden_states(model)
+        model.layers[0].get_submodule(name).register_forward_hook(lambda *_: None)
+        return output
+
+    for use in (forward, hooked_late):
+        model = fused()
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        assert_identical(step(model, use), step(fused(), use))
+
+
 def test_a_class_that_no_longer_fits_its_row_is_left_unfused(monkeypatch):
     monkeypatch.setattr(swap, "_verdicts", {})
     row = swap.families.FAMILIES["qwen3"]

@@ -22,6 +22,7 @@ from torchfp8._nn.sublayer import (
     project_input,
     project_output,
 )
+from torchfp8._state.checkpoints import as_in_forward
 from torchfp8._torch_compat import hooks_around
 
 # transformers records attention's weights with this, and never reads its input or first output.
@@ -82,9 +83,10 @@ def _around(layer: nn.Module, names: tuple[str | None, str | None]) -> Around:
 
 def _takes_norms(module: nn.Module) -> bool:
     """A hook on it must see its usual input and output."""
-    if match_of(module) is None or "forward" in module.__dict__:
+    if match_of(module) is None:
         return False
-    return all(getattr(x, "__module__", None) == _RECORDER for x in list(hooks_around(module)))
+    records = all(getattr(x, "__module__", None) == _RECORDER for x in list(hooks_around(module)))
+    return as_in_forward((module, _RECORDER), records and "forward" not in module.__dict__)
 
 
 def _answering_once(layer: nn.Module, first: Callable[..., Any], later: Any) -> Answering:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torchfp8._state.checkpoints import as_in_forward
 from torchfp8._torch_compat import has_hooks, is_compiled
 
 _LORA = ("peft.tuners.lora.layer", "Linear")
@@ -41,7 +42,8 @@ class StandIn:
 
 def runs_only_forward(module: nn.Module) -> bool:
     """Whether a call of `module` runs its class's forward and no other code, so can be bypassed."""
-    return "forward" not in module.__dict__ and not has_hooks(module) and not is_compiled(module)
+    runs_more = "forward" in module.__dict__ or has_hooks(module) or is_compiled(module)
+    return as_in_forward(module, not runs_more)  # Hooks are often removed before backward.
 
 
 def base_of_adapter(layer: Any) -> Any:

@@ -5,6 +5,7 @@ close over one object, which lives as long as the checkpoint can recompute and s
 """
 
 import inspect
+import weakref
 from dataclasses import dataclass, field
 from types import FunctionType
 
@@ -12,6 +13,8 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from torchfp8._torch_compat import saved_tensor_hooks
+
+_answers: weakref.WeakKeyDictionary[object, dict[object, bool | None]] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -29,6 +32,24 @@ def running_checkpoints() -> Checkpoints:
     found = Checkpoints()
     _look_down_the_stack(found)
     return found
+
+
+def as_in_forward(question: object, answer: bool) -> bool:
+    """`answer`, or in a recomputation the one that its forward had for `question`.
+
+    A recomputation must save the tensors that forward saved, so it must take the same path.
+    """
+    if torch.compiler.is_dynamo_compiling() or saved_tensor_hooks() is None:
+        return answer
+    running = running_checkpoints()
+    if running.recomputed is not None:
+        earlier = _answers.get(running.recomputed, {}).get(question)
+        answer = answer if earlier is None else earlier
+    for checkpoint in running.entered:
+        answers = _answers.setdefault(checkpoint, {})
+        if answers.setdefault(question, answer) != answer:
+            answers[question] = None  # The checkpointed function changes it, and will again.
+    return answer
 
 
 def _look_down_the_stack(found: Checkpoints) -> None:
