@@ -278,6 +278,14 @@ def test_a_hook_may_come_or_go_before_a_checkpoint_recomputes(name):
         assert_identical(step(model, use), step(fused(), use))
 
 
+@pytest.mark.parametrize("name", ["self_attn.q_proj", "mlp.up_proj", "mlp.act_fn"])
+def test_a_part_whose_hook_holds_the_model_can_be_copied(name):
+    model = fused()
+    part, x = model.layers[0].get_submodule(name), torch.randn(2, 128)
+    part.register_forward_hook(functools.partial(lambda *_: None, model))
+    assert_identical(copy.deepcopy(part)(x), part(x))
+
+
 def test_a_class_that_no_longer_fits_its_row_is_left_unfused(monkeypatch):
     monkeypatch.setattr(swap, "_verdicts", {})
     row = swap.families.FAMILIES["qwen3"]

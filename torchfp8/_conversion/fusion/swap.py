@@ -121,7 +121,8 @@ def _set_match(module: nn.Module, match: Match | None) -> None:
 def _link_stack(module: Any, is_linked: bool) -> None:
     """Tells q, k and v whether they are one GEMM, for which FSDP2 must give them one scale."""
     layers = layers_on_one_input(module)
-    states = [x._float8 for x in layers if isinstance(x, Float8Linear)]
+    # A copy that began at a layer, and came here through a hook, has not filled that layer in yet.
+    states = [x._float8 for x in layers if isinstance(x, Float8Linear) and "_float8" in vars(x)]
     is_attention = bool(layers) and isinstance(module._float8_match.pattern, Attention)
     stacks = is_linked and is_attention and len(states) == len(layers) > 1 and can_stack(layers)
     for state in states:
