@@ -54,7 +54,8 @@ struct Problem {
         const double up = x.at(row, up_at) + bias.at(group, up_at);
         const double g = std::min<double>(given, gate.limit);
         const double u = std::clamp<double>(up, -gate.limit, gate.limit) + gate.up_offset;
-        const double open = 1 / (1 + std::exp(-g * (gate.curve.linear + (gate.curve.cubic * g * g))));
+        const double open =
+            1 / (1 + std::exp(-g * (gate.curve.linear + (gate.curve.cubic * g * g))));
         const double rise = gate.curve.linear + (3 * gate.curve.cubic * g * g);
         const double slope = given > gate.limit ? 0 : open + (g * open * (1 - open) * rise);
         const double weight = weights.at(0, row);

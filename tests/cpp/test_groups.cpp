@@ -25,7 +25,8 @@ void check_tokens(const Values& x, Dtype dtype, Storage storage, const Offsets& 
     CAPTURE(backend.name, to_text(scaling), offsets, x.rows, x.columns, dtype, storage);
     const Stored input(backend, x, dtype, storage);
     const Table table(backend, offsets, x.rows);
-    check_casts_of_tokens(casts_of(backend, {.x = input.matrix, .table = table.view()}, scaling), x, ends, scaling);
+    check_casts_of_tokens(casts_of(backend, {.x = input.matrix, .table = table.view()}, scaling), x,
+                          ends, scaling);
   }
 }
 
@@ -102,7 +103,8 @@ TEST_CASE("each matrix of a stack is cast as if it were alone", "[groups][short]
         const Stored input(backend, x, dtype, storage);
         Matrix first = input.matrix;
         first.rows = kRows;
-        const GroupedQuantizeJob job{.x = first, .table = {nullptr, kCount}, .stack_stride = kRows * first.row_stride};
+        const GroupedQuantizeJob job{
+            .x = first, .table = {nullptr, kCount}, .stack_stride = kRows * first.row_stride};
         check_casts_of_stack(casts_of(backend, job, scaling), x, kCount, scaling);
       }
     }
@@ -122,7 +124,8 @@ TEST_CASE("a spoiled word of the table leads no kernel out of bounds", "[groups]
       words[i] = std::array{kLargest, kSmallest, 4096}[i % 3];
       const Buffer<int32_t> spoiled(backend, words);
       // The sanitizers see an access outside the buffers, which have their exact sizes.
-      const Casts casts = casts_of(backend, {.x = input.matrix, .table = {spoiled.data(), 2}}, scaling);
+      const Casts casts =
+          casts_of(backend, {.x = input.matrix, .table = {spoiled.data(), 2}}, scaling);
       changes += casts.colwise.data == good.colwise.data ? 0 : 1;
     }
     CHECK(changes > 0);

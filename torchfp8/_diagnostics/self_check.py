@@ -94,6 +94,7 @@ def against_cpu(device: torch.device) -> Iterator[Check]:
     yield check("linear, operator", _linear_operator, GEMM_TOLERANCE)
     yield check("grouped quantize", _grouped_quantize)
     yield check("grouped_linear, cast ahead", _experts_cast_ahead, GEMM_TOLERANCE)
+    yield check("experts' gate", _gated_experts, FP8_TOLERANCE)  # As for the cross entropy.
     for name in GROUPED_RECIPES:
         yield check(f"grouped_linear {name}", partial(_experts, PRESETS[name]), GEMM_TOLERANCE)
 
@@ -330,6 +331,8 @@ def _grouped_quantize(device: torch.device) -> Results:
         yield from (table, ops._grouped_line_amax(x, table, groups), rows[: GROUP_ENDS[-1]])
         stack = x[:192].unflatten(0, (4, -1))
         yield from ops._grouped_quantize(stack, None, len(stack), scaling.text, scaling.text)
+        stored = *ops.quantize(stack, scaling.text)[:2], scaling.text
+        yield from ops._requantize(*stored, stack.shape, scaling.text, True)
 
 
 def _experts(recipe: Recipe | None, device: torch.device) -> Results:
@@ -346,6 +349,20 @@ def _experts(recipe: Recipe | None, device: torch.device) -> Results:
         else:
             output = grouped_linear(x, weight, offsets, recipe)
         yield from _with_gradients(output, x, weight)
+
+
+def _gated_experts(device: torch.device) -> Results:
+    offsets = torch.tensor(GROUP_ENDS, dtype=torch.int32, device=device)
+    for x, gate in itertools.product(_inputs(device), ("silu", "silu limit=2 interleaved")):
+        (rows, width), groups = x.shape, len(offsets)
+        first, down = _sample(x, groups, 144, width) / 16, _sample(x, groups, CLASSES, 72)
+        x, bias, weights = x.detach(), _sample(x, groups, 144), _sample(x, rows)
+        leaves = [each.requires_grad_() for each in (x, first, down, bias, weights)]
+        order = torch.arange(rows, device=device).flip(0)
+        layers = first, None, None, down, None, None
+        routed = ops._route_rows(x, order, order[:, None], False)
+        output = ops._experts(routed, offsets, "rowwise", *layers, gate, bias, weights)
+        yield from _with_gradients(output, *leaves)
 
 
 def _experts_cast_ahead(device: torch.device) -> Results:

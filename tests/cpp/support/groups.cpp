@@ -30,95 +30,96 @@ int64_t scale_bytes(const Scaling& scaling, int64_t lines, int64_t depth) {
 
 }  // namespace
 
-Casts::Casts(const Backend& backend, GroupedQuantizeJob job, const Scaling& scaling, const Kernel& kernel) {
-    const int64_t count = job.table.groups;
-    const auto [height, width] = std::pair(job.x.rows, job.x.columns);
-    const bool is_stack = job.is_stack();
-    const int64_t row_amaxes = is_stack ? count * height : grouped_lines(height);
-    const Buffer<float> of_rows(backend, Floats(row_amaxes));
-    const Buffer<float> of_columns(backend, Floats(count * width));
-    job.rows = {.scaling = {.tile = {1, 0}}, .tile_amax = of_rows.data()};
-    job.columns = {.scaling = {.tile = {1, 0}}, .tile_amax = of_columns.data()};
-    kernel(job);
-    Floats whole;
-    for (int64_t i = 0; i < count; ++i) {
-      whole.push_back(reference::amax(slice(of_columns.read(), i * width, width)));
-    }
-    const Buffer<float> of_groups(backend, whole);
-
-    const int64_t bytes = scaling.is_mx() ? 1 : 4;
-    const int64_t matrices = count * padded(height) * padded(width);
-    const Buffer<uint8_t> rows(backend, is_stack ? matrices : row_amaxes * padded(width));
-    const Buffer<uint8_t> columns(
-        backend, is_stack ? matrices : padded(width) * grouped_depth(height, count));
-    const Buffer<uint8_t> rows_scale(
-        backend, bytes * (is_stack ? count * scale_count(scaling, height, width)
-                                   : rowwise_scale_count(scaling, height, count, width)));
-    const Buffer<uint8_t> columns_scale(
-        backend, bytes * (is_stack ? count * scale_count(scaling, width, height)
-                                   : colwise_scale_count(scaling, height, count, width)));
-    const auto amax = [&](const Buffer<float>& of_lines) -> const float* {
-      if (!scaling.tile.spans_axis()) {
-        return nullptr;
-      }
-      return scaling.tile.is_tensor() ? of_groups.data() : of_lines.data();
-    };
-    job.rows = {
-        .scaling = scaling, .amax = amax(of_rows), .data = rows.data(), .scale = rows_scale.data()};
-    job.columns = {.scaling = scaling,
-                   .amax = amax(of_columns),
-                   .data = columns.data(),
-                   .scale = columns_scale.data()};
-    const Buffer<float> multipliers(backend, row_amaxes);
-    if (!is_stack && scaling.tile.is_row()) {
-      backend.kernels->scale(of_rows.data(), row_amaxes, scaling,
-                             static_cast<float*>(job.rows.scale), multipliers.data());
-      job.rows = {.scaling = scaling, .multiplier = multipliers.data(), .data = rows.data()};
-    }
-    kernel(job);
-    rowwise = {.data = rows.read(), .scale = rows_scale.read()};
-    colwise = {.data = columns.read(), .scale = columns_scale.read()};
+Casts::Casts(const Backend& backend, GroupedQuantizeJob job, const Scaling& scaling,
+             const Kernel& kernel) {
+  const int64_t count = job.table.groups;
+  const auto [height, width] = std::pair(job.x.rows, job.x.columns);
+  const bool is_stack = job.is_stack();
+  const int64_t row_amaxes = is_stack ? count * height : grouped_lines(height);
+  const Buffer<float> of_rows(backend, Floats(row_amaxes));
+  const Buffer<float> of_columns(backend, Floats(count * width));
+  job.rows = {.scaling = {.tile = {1, 0}}, .tile_amax = of_rows.data()};
+  job.columns = {.scaling = {.tile = {1, 0}}, .tile_amax = of_columns.data()};
+  kernel(job);
+  Floats whole;
+  for (int64_t i = 0; i < count; ++i) {
+    whole.push_back(reference::amax(slice(of_columns.read(), i * width, width)));
   }
+  const Buffer<float> of_groups(backend, whole);
 
+  const int64_t bytes = scaling.is_mx() ? 1 : 4;
+  const int64_t matrices = count * padded(height) * padded(width);
+  const Buffer<uint8_t> rows(backend, is_stack ? matrices : row_amaxes * padded(width));
+  const Buffer<uint8_t> columns(backend,
+                                is_stack ? matrices : padded(width) * grouped_depth(height, count));
+  const Buffer<uint8_t> rows_scale(
+      backend, bytes * (is_stack ? count * scale_count(scaling, height, width)
+                                 : rowwise_scale_count(scaling, height, count, width)));
+  const Buffer<uint8_t> columns_scale(
+      backend, bytes * (is_stack ? count * scale_count(scaling, width, height)
+                                 : colwise_scale_count(scaling, height, count, width)));
+  const auto amax = [&](const Buffer<float>& of_lines) -> const float* {
+    if (!scaling.tile.spans_axis()) {
+      return nullptr;
+    }
+    return scaling.tile.is_tensor() ? of_groups.data() : of_lines.data();
+  };
+  job.rows = {
+      .scaling = scaling, .amax = amax(of_rows), .data = rows.data(), .scale = rows_scale.data()};
+  job.columns = {.scaling = scaling,
+                 .amax = amax(of_columns),
+                 .data = columns.data(),
+                 .scale = columns_scale.data()};
+  const Buffer<float> multipliers(backend, row_amaxes);
+  if (!is_stack && scaling.tile.is_row()) {
+    backend.kernels->scale(of_rows.data(), row_amaxes, scaling, static_cast<float*>(job.rows.scale),
+                           multipliers.data());
+    job.rows = {.scaling = scaling, .multiplier = multipliers.data(), .data = rows.data()};
+  }
+  kernel(job);
+  rowwise = {.data = rows.read(), .scale = rows_scale.read()};
+  colwise = {.data = columns.read(), .scale = columns_scale.read()};
+}
 
-void check_casts_of_tokens(const Casts& casts, const Values& x, const Offsets& ends, const Scaling& scaling) {
+void check_casts_of_tokens(const Casts& casts, const Values& x, const Offsets& ends,
+                           const Scaling& scaling) {
   const int64_t pitch = groups(x.columns, 16) * 16;
   const int64_t all_depth = (groups(x.rows, 32) + std::ssize(ends)) * 32;
   const bool spans_axis = scaling.tile.columns == 0;
-    int64_t begin = 0;
-    int64_t depth = 0;
-    int64_t row_scale = 0;
-    int64_t column_scale = 0;
-    for (const int32_t end : ends) {
-      CAPTURE(begin, end);
-      const int64_t size = end - begin;
-      const Values own = rows_of(x, begin, end, std::max<int64_t>(groups(size, 32), 1) * 32);
-      const Fp8Matrix rows = reference::quantize(own, scaling);
-      const Fp8Matrix columns = reference::quantize(own.transposed(), scaling);
-      CHECK(difference(slice(casts.rowwise.data, begin * pitch, size * pitch),
-                       slice(rows.data, 0, size * pitch)) == "");
-      const int64_t written = scaling.tile.is_row() ? 4 * size : std::ssize(rows.scale);
-      if (size > 0) {
-        CHECK(difference(slice(casts.rowwise.scale, row_scale, written),
-                         slice(rows.scale, 0, written)) == "");
-      }
-      Bytes lines;
-      for (int64_t line = 0; line < pitch; ++line) {
-        const Bytes codes = slice(casts.colwise.data, (line * all_depth) + depth, own.rows);
-        lines.insert(lines.end(), codes.begin(), codes.end());
-      }
-      CHECK(difference(lines, columns.data) == "");
-      CHECK(difference(slice(casts.colwise.scale, column_scale, std::ssize(columns.scale)),
-                       columns.scale) == "");
-      row_scale += spans_axis ? written : groups(size, 128) * scale_bytes(scaling, 128, x.columns);
-      column_scale +=
-          (spans_axis ? 1 : groups(own.rows, 128)) * scale_bytes(scaling, x.columns, 128);
-      depth += own.rows;
-      begin = end;
+  int64_t begin = 0;
+  int64_t depth = 0;
+  int64_t row_scale = 0;
+  int64_t column_scale = 0;
+  for (const int32_t end : ends) {
+    CAPTURE(begin, end);
+    const int64_t size = end - begin;
+    const Values own = rows_of(x, begin, end, std::max<int64_t>(groups(size, 32), 1) * 32);
+    const Fp8Matrix rows = reference::quantize(own, scaling);
+    const Fp8Matrix columns = reference::quantize(own.transposed(), scaling);
+    CHECK(difference(slice(casts.rowwise.data, begin * pitch, size * pitch),
+                     slice(rows.data, 0, size * pitch)) == "");
+    const int64_t written = scaling.tile.is_row() ? 4 * size : std::ssize(rows.scale);
+    if (size > 0) {
+      CHECK(difference(slice(casts.rowwise.scale, row_scale, written),
+                       slice(rows.scale, 0, written)) == "");
     }
+    Bytes lines;
+    for (int64_t line = 0; line < pitch; ++line) {
+      const Bytes codes = slice(casts.colwise.data, (line * all_depth) + depth, own.rows);
+      lines.insert(lines.end(), codes.begin(), codes.end());
+    }
+    CHECK(difference(lines, columns.data) == "");
+    CHECK(difference(slice(casts.colwise.scale, column_scale, std::ssize(columns.scale)),
+                     columns.scale) == "");
+    row_scale += spans_axis ? written : groups(size, 128) * scale_bytes(scaling, 128, x.columns);
+    column_scale += (spans_axis ? 1 : groups(own.rows, 128)) * scale_bytes(scaling, x.columns, 128);
+    depth += own.rows;
+    begin = end;
+  }
 }
 
-void check_casts_of_stack(const Casts& casts, const Values& x, int64_t count, const Scaling& scaling) {
+void check_casts_of_stack(const Casts& casts, const Values& x, int64_t count,
+                          const Scaling& scaling) {
   const int64_t height = x.rows / count;
   Fp8Matrix rows;
   Fp8Matrix columns;

@@ -30,14 +30,17 @@ struct Table {
 struct Casts {
   using Kernel = std::function<void(const GroupedQuantizeJob&)>;
 
-  Casts(const Backend& backend, GroupedQuantizeJob job, const Scaling& scaling, const Kernel& kernel);
+  Casts(const Backend& backend, GroupedQuantizeJob job, const Scaling& scaling,
+        const Kernel& kernel);
 
   reference::Fp8Matrix rowwise;
   reference::Fp8Matrix colwise;
 };
 
-void check_casts_of_tokens(const Casts& casts, const Values& x, const Offsets& ends, const Scaling& scaling);
+void check_casts_of_tokens(const Casts& casts, const Values& x, const Offsets& ends,
+                           const Scaling& scaling);
 // `x` has the rows of `count` matrices, each below the one before.
-void check_casts_of_stack(const Casts& casts, const Values& x, int64_t count, const Scaling& scaling);
+void check_casts_of_stack(const Casts& casts, const Values& x, int64_t count,
+                          const Scaling& scaling);
 
 }  // namespace torchfp8::test
