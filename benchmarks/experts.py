@@ -1,13 +1,14 @@
-"""Forward and backward of a layer of experts: as a model runs it, and with fewer rows."""
+"""Forward and backward of transformers' experts, routing included, and then with fewer rows."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
+from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
 
 import torchfp8
 from benchmarks.floors import Ceilings
@@ -15,7 +16,6 @@ from benchmarks.measure import Measurement, Pool, Race, Step
 from benchmarks.mixtures import MIXTRAL, QWEN3, ROW_MULTIPLE, Mixture
 from benchmarks.rivals import OURS, TORCHAO, Rival, builders_of, in_both_modes, in_mode, step_of
 from benchmarks.settings import Settings
-from examples.llama import Experts
 
 LAYER = "Expert layer, bf16, forward and backward"
 SWEEP = "Expert layer with fewer rows, eager"
@@ -24,32 +24,33 @@ HALVINGS = 5
 DTYPE = torch.bfloat16  # On a CPU too: torch compiles a grouped GEMM of no other.
 
 
-class TorchaoRowwise(Experts):
-    def multiply(self, x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-        from torchao.prototype.moe_training import _to_fp8_rowwise_then_scaled_grouped_mm
+class TorchaoExperts(MixtralExperts):
+    """torchao's prototype has only the grouped GEMM, so this routes the tokens around it."""
 
-        # torchao 0.18 refuses its own default, which is to pad.
-        return _to_fp8_rowwise_then_scaled_grouped_mm(
-            x, weight.mT, offsets, pad_token_groups_for_grouped_mm=False
-        )
+    multiply: Callable[[Tensor, Tensor, Tensor], Tensor]
 
-
-class TorchaoMx(Experts):
-    def multiply(self, x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-        from torchao.prototype.moe_training import _to_mxfp8_then_scaled_grouped_mm
-
-        return _to_mxfp8_then_scaled_grouped_mm(x, weight.mT, offsets)
+    def forward(self, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        experts, order = index.flatten().sort()
+        each = torch.arange(self.num_experts, device=x.device)
+        offsets = torch.searchsorted(experts, each, right=True, out_int32=True)
+        gate_up = self.multiply(x[order // index.shape[1]], self.gate_up_proj.mT, offsets)
+        rows = self.multiply(self._apply_gate(gate_up), self.down_proj.mT, offsets)
+        return (rows[order.argsort()].unflatten(0, index.shape) * weights.unsqueeze(-1)).sum(1)
 
 
-def twin(plain: Experts, rival: Rival) -> nn.Module:
+def twin(plain: nn.Module, rival: Rival) -> nn.Module:
     """The rival's layer, on the same parameters."""
     module = copy.deepcopy(plain, {id(p): p for p in plain.parameters()})
     if rival.library == OURS:
-        torchfp8.convert_to_float8(module, rival.recipe, experts=True)
+        torchfp8.convert_to_float8(module, rival.recipe)
     elif rival.library == TORCHAO:
-        import torchao.prototype.moe_training  # noqa: F401 (it must not load inside a trace)
+        from torchao.prototype import moe_training
 
-        module.__class__ = TorchaoMx if rival.recipe == "mxfp8" else TorchaoRowwise
+        module.__class__ = TorchaoExperts
+        module.multiply = moe_training._to_mxfp8_then_scaled_grouped_mm
+        if rival.recipe != "mxfp8":  # torchao 0.18 refuses its own default, which is to pad.
+            rowwise = moe_training._to_fp8_rowwise_then_scaled_grouped_mm
+            module.multiply = partial(rowwise, pad_token_groups_for_grouped_mm=False)
     return module
 
 
@@ -59,21 +60,27 @@ def race(settings: Settings, table: str, mixture: Mixture) -> list[Measurement]:
     ours = Rival(OURS, recipe)
     rivals = [Rival(), ours, Rival(TORCHAO, recipe)]
     rivals = in_both_modes(*rivals) if table == LAYER else rivals
-    pool = Pool(settings, *[(mixture.experts * mixture.rows, mixture.dim)] * 2, dtype=DTYPE)
+    slots = torch.arange(mixture.experts * mixture.rows, device=settings.device)
+    index = (slots % mixture.experts).view(-1, min(mixture.per_token, mixture.experts))
+    weights = torch.full_like(index, 1 / index.shape[1], dtype=DTYPE).requires_grad_()
+    pool = Pool(settings, *[(len(index), mixture.dim)] * 2, dtype=DTYPE)
 
     @cache
-    def plain() -> Experts:
+    def plain() -> nn.Module:
+        sizes = {"hidden_size": mixture.dim, "intermediate_size": mixture.hidden_dim}
+        config = MixtralConfig(**sizes, num_local_experts=mixture.experts)
+        config._experts_implementation = "grouped_mm"
         with torch.device("meta"):
-            module = Experts(mixture.experts, mixture.dim, mixture.hidden_dim).to(DTYPE)
-        module.to_empty(device=settings.device).reset_parameters()
+            module = MixtralExperts(config).to(DTYPE)
+        for weight in module.to_empty(device=settings.device).parameters():
+            nn.init.normal_(weight, std=0.02)
         return module
 
     def build(rival: Rival, reuse: ExitStack | None = None) -> Step:
         module = twin(plain(), rival)
         if reuse:
             reuse.enter_context(torchfp8.reuse_weights(module))
-        offsets = mixture.offsets(settings.device)
-        return step_of(module, in_mode(settings, rival, module), pool, offsets)
+        return step_of(module, in_mode(settings, rival, module), pool, index, weights)
 
     builders = builders_of(settings, rivals, build)
     if settings.capability[0] not in (9, 10):  # torchao has no other route than that GEMM.

@@ -36,7 +36,7 @@ def build_model(setup: Setup, arguments: argparse.Namespace, mesh: DeviceMesh) -
         arguments.recipe,
         filter_fn=lambda _, name: name != "output",
         fsdp_all_gather=True,
-        fuse=arguments.fuse,
+        fuse=arguments.fuse or None,
     )
     if mesh["tp"].size() > 1:
         apply_tensor_parallel(model, mesh["tp"])

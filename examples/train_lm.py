@@ -39,9 +39,7 @@ def build_model(config: Config, recipe: str, fuse: bool, device: torch.device) -
     with device:
         model = language_model(config)
     if recipe != UNCONVERTED:
-        torchfp8.convert_to_float8(
-            model, recipe, fuse_loss=fuse, experts=True
-        )  # All that it takes.
+        torchfp8.convert_to_float8(model, recipe, fuse_loss=fuse)  # All that it takes.
     return model
 
 

@@ -54,6 +54,7 @@ BULK = (
     Bulk("quantize_kernel<*, true>", 256, loads=128, stores=128, needs=ENCODES),
     Bulk("grouped_quantize_kernel<*>", 256, loads=128, stores=128, needs=ENCODES),
     Bulk("gate_kernel<*>", 256, loads=128, stores=0, loops=True, needs=(*ENCODES, DECODES[0])),
+    Bulk("sum_rows_kernel<*>", 256, loads=32, stores=0, loops=True),
     Bulk("transpose_kernel", 64, loads=256, stores=256),
     Bulk("transpose_mx_kernel<0>", 64, loads=256, stores=256, needs=(ENCODES[0], DECODES[0])),
     Bulk("dequantize_kernel<*>", 256, loads=16, stores=32, needs=DECODES),

@@ -158,6 +158,23 @@ TORCHFP8_INLINE void assign_band(const GroupTable<int32_t>& table, int32_t band)
   table.group_of(band) = low < table.groups ? low : kNoGroup;
 }
 
+// Each token's rows, summed in fp32. Matrices are contiguous, aligned to 16 bytes, and not empty.
+struct SumRowsJob {
+  const void* rows;  // [tokens * choices, width]
+  void* sums;        // [tokens, width]
+  Dtype dtype;
+  const int64_t* rows_of_token;  // [tokens, choices]
+  int64_t tokens;
+  int64_t choices;
+  int64_t width;
+
+  // A spoiled entry gives the nearest row, since the host cannot check those on a GPU.
+  TORCHFP8_INLINE int64_t row_of(int64_t token, int64_t choice) const {
+    const int64_t given = rows_of_token[(token * choices) + choice];
+    return smaller(larger<int64_t>(given, 0), (tokens * choices) - 1);
+  }
+};
+
 // A grouped GEMM leaves the rows past the last group unwritten, and this clears them. After a fault
 // it fills all rows with NaN, since the host has not seen the offsets and cannot raise.
 struct SpareRowsJob {

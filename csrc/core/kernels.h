@@ -37,6 +37,7 @@ class Kernels {
   virtual void grouped_quantize(const GroupedQuantizeJob& job) const = 0;
   virtual void requantize(const RequantizeJob& job) const = 0;
   virtual void gate(const GateJob& job) const = 0;
+  virtual void sum_rows(const SumRowsJob& job) const = 0;
   virtual void fill_spare_rows(const SpareRowsJob& job) const = 0;
 
   virtual void advance_history(const AdvanceJob& job) const = 0;

@@ -45,6 +45,28 @@ void CpuKernels::requantize(const RequantizeJob& job) const {
   });
 }
 
+void CpuKernels::sum_rows(const SumRowsJob& job) const {
+  const int64_t row_bytes = job.width * element_bytes(job.dtype);
+  const int shares = thread_count(threads_, job.tokens, job.tokens * job.choices * job.width);
+  in_shares(shares, job.tokens, [&](int /*share*/, int64_t begin, int64_t end) {
+    std::vector<float> row(job.width);
+    std::vector<float> sum(job.width);
+    for (int64_t token = begin; token < end; ++token) {
+      std::ranges::fill(sum, 0.0F);
+      for (int64_t choice = 0; choice < job.choices; ++choice) {
+        const int64_t offset = job.row_of(token, choice) * row_bytes;
+        lanes_.widen(static_cast<const char*>(job.rows) + offset, job.dtype, job.width, row.data());
+#pragma omp simd
+        for (int64_t i = 0; i < job.width; ++i) {
+          sum[i] += row[i];
+        }
+      }
+      lanes_.narrow(sum.data(), job.width, job.dtype,
+                    static_cast<char*>(job.sums) + (token * row_bytes));
+    }
+  });
+}
+
 void CpuKernels::fill_spare_rows(const SpareRowsJob& job) const {
   std::fill(job.values + job.first_element(), job.values + (job.rows * job.width), job.filling());
 }

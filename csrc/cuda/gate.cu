@@ -4,7 +4,7 @@
 //
 // Traffic per hidden element, in bf16: forward reads 4 bytes and writes 1 for each orientation.
 // Backward reads 4 and writes 2 for each. Where gate and up are halves, two blocks read the same
-// inputs, the second from the L2 cache.
+// inputs, the second from the L2 cache. What backward reads is cast by a launch of its own.
 #include "cuda/activation.cuh"
 #include "cuda/grouped_block.cuh"
 #include "cuda/kernels.h"

@@ -72,6 +72,39 @@ __global__ void __launch_bounds__(kCastThreads, 2)
   block.cast(patch, job.result, nullptr, shared);
 }
 
+// A thread owns eight columns of one token. Traffic: each row is read once, and each sum written.
+template <Dtype kDtype>
+__global__ void __launch_bounds__(kFillThreads) sum_rows_kernel(const SumRowsJob job) {
+  const int64_t octets = ceil_div(job.width, kOctet);
+  const int64_t own = (int64_t{blockIdx.x} * kFillThreads) + threadIdx.x;
+  const int64_t token = own / octets;
+  const int64_t column = (own - (token * octets)) * kOctet;
+  if (token >= job.tokens) {
+    return;
+  }
+  float sums[kOctet] = {};
+  const auto add = [&](const Octet<kDtype>& row) {
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      sums[i] += row[i];
+    }
+  };
+  if (job.width % kOctet == 0) {
+#pragma unroll 2
+    for (int64_t choice = 0; choice < job.choices; ++choice) {
+      add(Octet<kDtype>::load(job.rows, (job.row_of(token, choice) * job.width) + column));
+    }
+    Octet<kDtype>::from(sums).store(job.sums, (token * job.width) + column);
+    return;
+  }
+#pragma unroll 1
+  for (int64_t choice = 0; choice < job.choices; ++choice) {
+    const int64_t offset = (job.row_of(token, choice) * job.width) + column;
+    add(Octet<kDtype>::gather(job.rows, offset, 1, job.width - column));
+  }
+  Octet<kDtype>::from(sums).scatter(job.sums, (token * job.width) + column, job.width - column);
+}
+
 // Threads stride over vectors of 16 bytes. Traffic: the spare rows, written once.
 __global__ void __launch_bounds__(kFillThreads) spare_rows_kernel(const SpareRowsJob job) {
   const uint32_t pair = job.filling() * 0x10001U;
@@ -103,6 +136,13 @@ void CudaKernels::requantize(const RequantizeJob& job) const {
   const int64_t across = ceil_div(job.result.x.columns, kBlock);
   launch(requantize_kernel, across * job.result.bands(), kCastThreads, stream_, job,
          static_cast<unsigned>(across));
+}
+
+void CudaKernels::sum_rows(const SumRowsJob& job) const {
+  const int64_t blocks = ceil_div(job.tokens * ceil_div(job.width, kOctet), kFillThreads);
+  with_dtype(job.dtype, [&]<Dtype kDtype>() {
+    launch(sum_rows_kernel<kDtype>, blocks, kFillThreads, stream_, job);
+  });
 }
 
 void CudaKernels::fill_spare_rows(const SpareRowsJob& job) const {

@@ -23,6 +23,7 @@ class CudaKernels final : public Kernels {
   void grouped_quantize(const GroupedQuantizeJob& job) const override;
   void requantize(const RequantizeJob& job) const override;
   void gate(const GateJob& job) const override;
+  void sum_rows(const SumRowsJob& job) const override;
   void fill_spare_rows(const SpareRowsJob& job) const override;
   void advance_history(const AdvanceJob& job) const override;
   void record_amax(const RecordJob& job) const override;

@@ -33,6 +33,7 @@ void register_kernels(torch::Library& library) {
   library.impl("_group_table", TORCH_FN(group_table));
   library.impl("_grouped_line_amax", TORCH_FN(grouped_line_amax));
   library.impl("_grouped_quantize", TORCH_FN(grouped_quantize));
+  library.impl("_sum_rows", TORCH_FN(sum_rows));
   library.impl("_requantize", TORCH_FN(requantize));
   library.impl("_gate_forward", TORCH_FN(gate_forward));
   library.impl("_gate_backward", TORCH_FN(gate_backward));
@@ -88,6 +89,7 @@ TORCH_LIBRARY(torchfp8, library) {
            "_grouped_line_amax(Tensor x, Tensor? table, SymInt groups) -> Tensor",
            "_grouped_quantize(Tensor x, Tensor? table, SymInt groups, str? rows, str? columns, "
            "Tensor? lines=None, int least_depth=0) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+           "_sum_rows(Tensor x, Tensor rows_of_token) -> Tensor",
            "_requantize(Tensor data, Tensor scale, str scaling, SymInt[] size, str target, "
            "bool transposes, Tensor? after=None) -> (Tensor, Tensor)",
            "_gate_forward(Tensor gate_up, Tensor? bias, Tensor? row_weights, Tensor table, "
@@ -146,7 +148,7 @@ TORCH_LIBRARY_IMPL(torchfp8, Autograd, library) {
   }
   for (const char* name : {"_scaled_addmm", "_stack_amax_candidates", "_stack_line_amax",
                            "_stack_quantize", "_norm_quantize", "_rope_forward", "_rope_backward",
-                           "_requantize", "_gate_forward", "_gate_backward"}) {
+                           "_sum_rows", "_requantize", "_gate_forward", "_gate_backward"}) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
   // A bias would expect one, so backward raises.

@@ -132,6 +132,31 @@ TEST_CASE("a spoiled word of the table leads no kernel out of bounds", "[groups]
   }
 }
 
+TEST_CASE("each token's rows are summed in fp32", "[groups][short]") {
+  constexpr int64_t kTokens = 37;
+  constexpr int64_t kChoices = 3;
+  std::vector<int64_t> index(kTokens * kChoices);
+  std::ranges::generate(index, [i = 0]() mutable { return (i++ * 10) % (kTokens * kChoices); });
+  for (const Dtype dtype : kDtypes) {
+    for (const int64_t width : {72, 21}) {
+      const Values x = random_values(kTokens * kChoices, width, dtype);
+      Values expected{kTokens, width};
+      for (int64_t i = 0; i < std::ssize(x.elements); ++i) {
+        expected.at(i / width / kChoices, i % width) += x.at(index[i / width], i % width);
+      }
+      for (const Backend& backend : backends()) {
+        CAPTURE(backend.name, dtype, width);
+        const Stored rows(backend, x, dtype);
+        const Buffer<int64_t> rows_of_token(backend, index);
+        const Buffer<uint8_t> sums(backend, kTokens * width * element_bytes(dtype));
+        backend.kernels->sum_rows(
+            {rows.matrix.data, sums.data(), dtype, rows_of_token.data(), kTokens, kChoices, width});
+        CHECK(difference(sums.read(), reference::pack(expected.elements, dtype)) == "");
+      }
+    }
+  }
+}
+
 TEST_CASE("spare rows become zeros, and after a fault all rows become NaN", "[groups][short]") {
   constexpr int64_t kRows = 70;
   constexpr int64_t kWidth = 48;

@@ -11,10 +11,13 @@ import torchfp8
 PAGE = Path(__file__).parents[2] / "docs" / "distributed.md"
 
 
-@pytest.mark.ranks(2)
-def test_the_snippets_run(device):
+def test_the_snippets_run(device, pools):
     if (device == "cuda") != torch.cuda.is_available():
-        return  # The page chooses its own device.
+        pytest.skip("the page chooses its own device")
+    pools.run(2, run_snippets, device=device)
+
+
+def run_snippets(device):
     text, names = PAGE.read_text(encoding="utf-8"), {}
     blocks = re.findall(r"^```py\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
     assert len(blocks) == text.count("```py") > 0

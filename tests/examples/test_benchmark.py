@@ -31,6 +31,7 @@ from benchmarks.measure import RELATIVE_ERROR, Measurement, Pool, Race, peak_byt
 from benchmarks.rivals import PACKAGES, Rival
 from benchmarks.settings import RECIPES, Settings
 from torchfp8 import Recipe, Scaling, quantize
+from torchfp8._recipe import PRESETS
 
 # Only the device's type is read, so these stand for a GPU on any machine.
 ON_GPU = Settings(torch.device("cuda"), "full")
@@ -101,19 +102,32 @@ def test_the_other_sections_give_tables_json_and_a_plot(device, tmp_path):
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_experts_have_both_models_widths(device, tmp_path, monkeypatch):
-    full = [each.at(ON_GPU.sizes).case for each in experts.MIXTURES]
-    assert full == [
-        "Mixtral-8x7B, 8 of 4096x14336, 4096 rows each",
-        "Qwen3-30B-A3B, 128 of 2048x768, 1024 rows each",
-    ]
+def value_of(results, table, rival, case=""):
+    rows = (
+        row for row in results["measurements"] if (row["table"], row["rival"]) == (table, rival)
+    )
+    return sum(row["value"] for row in rows if row["case"].startswith(case))
+
+
+def test_the_experts_target_is_mixtrals_ratio(device, tmp_path, monkeypatch):
     monkeypatch.setattr(rivals, "compiled", lambda function, backend: function)
     status, results = run(tmp_path, device, "--section", "experts")
     assert status == 0
-    assert len({row["case"] for row in results["measurements"]}) == 4
-    ours = [name for name in rivals_of(results, experts.LAYER) if name.startswith("torchfp8")]
+    ours = sorted(name for name in rivals_of(results, experts.LAYER) if name.startswith("torchfp8"))
     assert {name.split()[-1] for name in ours} > {"compiled", "reused"}
-    assert [target["ratio"] > 0 for target in results["targets"]] == [True]
+    plain, fp8 = (value_of(results, experts.LAYER, x, "Mixtral") for x in ("unconverted", ours[0]))
+    assert [target["ratio"] for target in results["targets"]] == [pytest.approx(plain / fp8)]
+
+
+def test_torchaos_experts_are_given_the_same_routing():
+    config = experts.MixtralConfig(hidden_size=16, intermediate_size=16, num_local_experts=3)
+    plain = experts.MixtralExperts(config)
+    for weight in plain.parameters():
+        torch.nn.init.normal_(weight)
+    theirs = experts.twin(plain, Rival())
+    theirs.__class__, theirs.multiply = experts.TorchaoExperts, torch._grouped_mm
+    inputs = torch.randn(9, 16), *torch.rand(9, 3).topk(2)[::-1]
+    assert relative_error(theirs(*inputs), plain(*inputs)) < 1e-5
 
 
 def test_each_fused_kernel_runs_beside_its_rival_and_its_floor(device, tmp_path):
@@ -159,9 +173,12 @@ def test_every_any_machine_target_is_measured():
     pytest.importorskip("transformers")
     rows = list(portable.any_machine(SMOKE, Ceilings(1, 1, 1)))
     assert [row.error for row in rows if row.error] == []
-    ratios = [target.ratio for target in targets.targets(rows, SMOKE)]
-    assert len(ratios) == 12
-    assert sum(ratio > 0 for ratio in ratios) == 11 + portable.has_bf16_instructions()
+    ratios = {target.what: target.ratio for target in targets.targets(rows, SMOKE)}
+    missing = [what for what, ratio in ratios.items() if math.isnan(ratio)]
+    assert missing == ["Large Linear: time over bf16's"] * (not portable.has_bf16_instructions())
+    time = {row.rival: row.value for row in rows if row.table == portable.LINEAR}
+    expected = time[portable.DEFAULT.name] / time["unconverted"]
+    assert ratios["Large Linear: time over fp32's"] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("family", "bound"), [("llama", 0.42), ("gemma3_text", 0.36)])
@@ -255,10 +272,8 @@ def test_a_floor_is_bytes_over_bandwidth_plus_flops_over_the_rate(recipe, moved)
     assert ceilings.linear(ON_GPU, shape, recipe) == pytest.approx(180 / 200 + 31 * moved / 10)
 
 
-def test_the_recipes_are_the_presets():
-    with pytest.raises(ValueError, match="unknown recipe") as refusal:
-        Recipe.preset("")
-    assert sorted(str(refusal.value).split("'")[3::2]) == sorted(RECIPES)
+def test_every_preset_is_benchmarked():
+    assert sorted(RECIPES) == sorted(PRESETS)
 
 
 def test_targets_are_judged_on_totals_and_never_without_a_measurement():
@@ -322,7 +337,9 @@ def test_traffic_counts_a_compiled_blocks_operators(device):
     )
     eager = decoder.count(SMOKE.sizes, Rival(rivals.OURS, "blockwise"))
     around = [x.bytes for name, x in costs.items() if "mm" not in name and "attention" not in name]
-    assert 0.9 * eager.moved < sum(around) <= eager.moved
+    # On a CPU, Inductor copies attention's statistics, a float for each head of each token.
+    statistics = 2 * 4 * SMOKE.sizes.tokens * SMOKE.sizes.block.n_heads
+    assert 0.9 * eager.moved < sum(around) - statistics <= eager.moved
 
 
 @pytest.mark.parametrize(

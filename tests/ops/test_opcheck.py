@@ -81,6 +81,7 @@ def samples(device):
     yield "_experts", "", (experts()[0], offsets, "rowwise", *first, *down, gate, *extras)
     order = torch.tensor([4, 0, 3, 1, 5, 2], device=device)
     routing = order // 2, order.argsort().view(3, 2)
+    yield "_sum_rows", "", (random(6, 40), routing[1])
     yield "_route_rows", "spread", (random(3, 40, grad=True), *routing, False)
     yield "_route_rows", "sum", (random(6, 40, grad=True), *routing, True)
 

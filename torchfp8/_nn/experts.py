@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
@@ -83,7 +84,8 @@ class GatedExperts(Converted):
         fits = down.weight.shape[2] % _C.GATE_WIDTH_MULTIPLE == 0 and are_plain(rows)
         if gate is None or recipe is None or recipe.grad_weight is None or not fits:
             x = project_groups(first, rows, offsets)
-            x = x if bias is None else x + bias[_expert_of_row(offsets, len(x))].to(x.dtype)
+            if bias is not None:  # An index's backward would add each expert's rows one by one.
+                x = x + F.embedding(_expert_of_row(offsets, len(x)), bias).to(x.dtype)
             x = self._apply_gate(x) if has_gate else self.act_fn(x)  # type: ignore[operator]
             x = x if weights is None else (x * weights.unsqueeze(1)).to(x.dtype)
             return project_groups(down, x, offsets)
@@ -131,7 +133,8 @@ class RegisteredExpertsForward(GatedExperts):
         rows = self._float8_mlp(rows, offsets, of_rows if folds else None, float8_adapters)
         if not folds:
             experts = experts.clamp(max=count - 1)
-            rows = rows + self.down_proj_bias[experts].to(rows.dtype) if self.has_bias else rows
+            if self.has_bias:
+                rows = rows + F.embedding(experts, self.down_proj_bias).to(rows.dtype)
             rows = self._apply_post_expert_norm(rows, experts) if has_norm else rows
             rows = rows * of_rows.unsqueeze(1)
         output = ops._route_rows.default(rows, *routing, True)

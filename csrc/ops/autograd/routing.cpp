@@ -1,11 +1,9 @@
 // Moves tokens to their experts' rows and back. Each is the other's gradient, so neither needs
 // the sort or the atomic additions that the gradient of an index would take.
-#include <ATen/ops/_embedding_bag_forward_only.h>
-#include <ATen/ops/arange.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "ops/kernels/grouped.h"
 #include "ops/support/dispatch.h"
-#include "ops/support/tensors.h"
 
 namespace torchfp8::ops {
 namespace {
@@ -14,14 +12,8 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 Tensor moved(const Tensor& x, const Tensor& token_of_row, const Tensor& rows_of_token, bool sums) {
-  if (!sums) {
-    return x.index_select(0, token_of_row);
-  }
-  // One pass, which sums in fp32.
-  const Tensor starts =
-      at::arange(rows_of_token.sym_size(0), rows_of_token.options()).mul(rows_of_token.sym_size(1));
-  return std::get<0>(
-      at::_embedding_bag_forward_only(x.contiguous(), rows_of_token.flatten(), starts));
+  return sums ? dispatch<sum_rows>("torchfp8::_sum_rows", x, rows_of_token)
+              : x.index_select(0, token_of_row);
 }
 
 struct RouteRows : torch::autograd::Function<RouteRows> {

@@ -155,9 +155,14 @@ bool try_accumulating(const GemmDevice& device, const Product& product, const Te
   if (verdict == Verdict::kUnchecked && !device.is_capturing()) {
     verdict = check_mode(product, Route::kNative, [&](const Product& given) {
       const Tensor start = given.bias.expand({given.m, given.n}).contiguous();
-      const Tensor result = at::zeros_like(start);
-      return add_natively(device.library, given, start, result) ? OptionalTensor(result)
-                                                                : std::nullopt;
+      const Tensor apart = at::zeros_like(start);
+      if (!add_natively(device.library, given, start, apart)) {
+        return OptionalTensor();
+      }
+      // The loss accumulates in place and in fp32. The mean of both is wrong if either is.
+      const Tensor in_place = start.to(at::kFloat);
+      const bool ran = add_natively(device.library, given, in_place, in_place);
+      return OptionalTensor(ran ? in_place.add_(apart).mul_(0.5) : apart);
     });
   }
   if (!cuda::has_failed(verdict) && add_natively(device.library, product, addend, sum)) {

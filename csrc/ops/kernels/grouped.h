@@ -13,6 +13,8 @@ using GroupedCasts = std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, 
 
 // On the CPU, it raises for bad offsets.
 Tensor group_table(const Tensor& offsets, SymInt rows);
+// [tokens * choices, features] to [tokens, features]. `rows_of_token` is [tokens, choices].
+Tensor sum_rows(const Tensor& x, const Tensor& rows_of_token);
 // Each row's amax, then that of each column within each group.
 Tensor grouped_line_amax(const Tensor& x, const OptionalTensor& table, SymInt groups);
 // `lines` is grouped_line_amax()'s result. Without it, x is measured if a tile spans an axis.

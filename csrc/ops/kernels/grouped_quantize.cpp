@@ -64,6 +64,27 @@ Tensor group_table(const Tensor& offsets, SymInt rows) {
   return table.is_cpu() ? checked_on_host(table, offsets.numel()) : table;
 }
 
+Tensor sum_rows(const Tensor& x, const Tensor& rows_of_token) {
+  const Dtype dtype = checked_dtype(x.scalar_type(), "x");
+  TORCH_CHECK_VALUE(
+      x.dim() == 2 && rows_of_token.dim() == 2 && rows_of_token.scalar_type() == at::kLong,
+      "x and rows_of_token must be matrices, and the second int64.");
+  check_same_device(rows_of_token, "rows_of_token", x, "x");
+  check_count(rows_of_token, "rows_of_token", x.sym_size(0));
+  Tensor sums = allocate({rows_of_token.sym_size(0), x.sym_size(1)}, x.scalar_type(), x);
+  on_device(x.device(), [&](const Kernels& kernels) {
+    if (x.numel() == 0) {
+      sums.zero_();
+      return;
+    }
+    const Tensor rows = packed(x);
+    const Tensor index = rows_of_token.contiguous();
+    kernels.sum_rows({readable<void>(rows), writable<void>(sums), dtype, readable<int64_t>(index),
+                      index.size(0), index.size(1), x.size(1)});
+  });
+  return sums;
+}
+
 Tensor grouped_line_amax(const Tensor& x, const OptionalTensor& table, SymInt groups) {
   return cast_of(x, table, std::move(groups), 0).line_amaxes(reading(x));
 }
