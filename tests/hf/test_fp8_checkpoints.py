@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-import warnings
 
 import pytest
 import torch
@@ -78,10 +77,8 @@ def test_transformers_and_load_read_our_weights(family, scheme, tmp_path):
     routers = {f"{LAYER}.mlp.gate"} if has_experts else set()
     routers |= {f"{LAYER}.block_sparse_moe.gate"} if family == "mixtral" else set()
     assert set(left_out(tmp_path)) == {"lm_head", *routers}
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        loaded = load(tmp_path)
-    assert any("were dequantized" in str(each.message) for each in caught) == has_experts
+    loaded = load(tmp_path)
+    assert all(type(x) is Float8Tensor for k, x in loaded.named_parameters() if "_proj" in k)
     assert_identical(loaded.state_dict(), expected)
     assert not any(x.requires_grad for x in loaded.parameters())
     layers = [each for each in torchfp8.summary(loaded) if each.name.endswith("o_proj")]
@@ -293,6 +290,11 @@ def with_config(**changes):
     return damage
 
 
+def with_weights(**changes):
+    weights = {"type": "float", "num_bits": 8, "strategy": "channel"} | changes
+    return with_config(quant_method="compressed-tensors", config_groups={"0": {"weights": weights}})
+
+
 def with_unknown_activation(directory):
     settings = settings_in(directory) | {"hidden_act": "SILU"}
     (directory / "config.json").write_text(json.dumps(settings))
@@ -305,9 +307,15 @@ def truncated(name):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (with_config(quant_method="awq"), "config.json has quant_method = 'awq'"),
-        (with_config(weight_block_size=[64, 64]), r"weight_block_size = \[64, 64\]"),
-        (with_config(), "no FP8 checkpoint"),
+        (with_config(quant_method="awq"), "config.json describes the layout 'awq 128x128'"),
+        (with_config(weight_block_size=[64, 64]), "layout 'fp8 64x64'"),
+        (with_config(fmt="e5m2"), "layout 'fp8 e5m2 128x128'"),
+        (with_config(quant_algo="NVFP4"), "layout 'modelopt nvfp4'"),
+        (with_config(quant_method="compressed-tensors", config_groups=7), "'config_groups': 7"),
+        (with_weights(type="int"), "layout 'compressed_tensors int8 channel'"),
+        (with_weights(symmetric=False), "layout 'compressed_tensors float8 channel asymmetric'"),
+        (with_weights(strategy="group", group_size=128), "float8 group 128'"),
+        (with_config(), "is FP8, but .* has no quantization_config"),
         (with_unknown_activation, "config.json has a value .* 'SILU'"),
         (with_tensors(**{SCALE: None}), f"{SCALE} is missing"),
         (with_tensors(**{SCALE: torch.ones(1, 2)}), rf"{SCALE} is .* must hold \(2, 1\)"),
@@ -325,8 +333,9 @@ def truncated(name):
 )
 def test_load_names_what_is_wrong(exported, tmp_path, damage, message):
     damage(directory := shutil.copytree(exported, tmp_path / "copy"))
-    with pytest.raises((ValueError, FileNotFoundError), match=message):
+    with pytest.raises((ValueError, FileNotFoundError), match=message) as error:
         load(directory)
+    assert "from_pretrained" not in str(error.value)
 
 
 def test_a_scale_of_one_for_zeros_does_not_cost_their_neighbours_precision(tmp_path):
@@ -338,7 +347,8 @@ def test_a_scale_of_one_for_zeros_does_not_cost_their_neighbours_precision(tmp_p
     def gradient():
         return torch.autograd.grad(load(tmp_path).model.layers[0].mlp.up_proj(x).sum(), x)
 
-    expected, scales = gradient(), tensors_in(tmp_path)[SCALE]
+    expected, scales = gradient(), tensors_in(tmp_path)[SCALE].clone()
     scales[::2] = 127
-    with_tensors(**{SCALE: scales})(tmp_path)
+    (shard,) = (x for x in tmp_path.glob("*.safetensors") if SCALE in load_file(x))
+    save_file({k: x.clone() for k, x in load_file(shard).items()} | {SCALE: scales}, shard)
     assert_identical(gradient(), expected)

@@ -5,13 +5,13 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from torchfp8.hf._formats import SCHEMES
+from torchfp8.hf._layouts import SCHEMES
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m torchfp8.hf")
     summary = "write a saved model as an FP8 checkpoint, one shard at a time, on the CPU"
-    command = parser.add_subparsers(dest="command", required=True).add_parser(
+    command = parser.add_subparsers(metavar="export", required=True).add_parser(
         "export", help=summary, description=summary
     )
     command.add_argument("source", help="a directory from save_pretrained, or a model of the Hub")
@@ -28,26 +28,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.add_argument(
         "--trust-remote-code", action="store_true", help="run the model's own Python files"
     )
-    given = parser.parse_args(arguments)
+    command.add_argument(
+        "--stacked-experts",
+        action="store_true",
+        help="also quantize experts that stay whole stacks, whose scales transformers drops",
+    )
+    given = vars(parser.parse_args(arguments))
     from torchfp8.hf._export_saved import export_saved  # It takes seconds, which --help is spared.
 
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
-            export_saved(
-                given.source,
-                given.destination,
-                given.scheme,
-                given.overwrite,
-                given.trust_remote_code,
-            )
+            export_saved(**given)
     except (OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted. No model was left half written.", file=sys.stderr)
         return 130
-    print(f"Wrote {given.destination}")
+    print(f"Wrote {given['destination']}")
     return 0
 
 

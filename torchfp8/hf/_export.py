@@ -1,37 +1,42 @@
-"""Writes FP8 checkpoints that transformers, vLLM and SGLang read."""
+"""Writes FP8 checkpoints for transformers and vLLM."""
 
 import collections
 import copy
 import hashlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
 from torchfp8._conversion import classes
 from torchfp8._conversion.names import without_wrappers
-from torchfp8._conversion.roles import Role
 from torchfp8._conversion.sites import sites
 from torchfp8._nn.projection import is_dtensor
 from torchfp8._scaling import Scaling
 from torchfp8.hf import _tensors
-from torchfp8.hf._files import WEIGHTS_KEY, PathLike
-from torchfp8.hf._formats import scheme_called
+from torchfp8.hf._files import PathLike
+from torchfp8.hf._keys import as_saved
+from torchfp8.hf._layouts import scheme_called
 from torchfp8.hf._plan import Plan
 from torchfp8.hf._publish import ShardWriter, publish
 from torchfp8.hf._skeleton import skeleton_of
 
 # Where a model keeps its checkpoint's tensors that transformers built nothing for.
 UNBUILT = "_float8_unbuilt"
+# Where it keeps its checkpoint's scalings, if that held experts as whole FP8 stacks.
+STACKED = "_float8_stacked"
 
 
 def export(
-    model: nn.Module, directory: PathLike, *, scheme: str = "block", overwrite: bool = False
+    model: nn.Module,
+    directory: PathLike,
+    *,
+    scheme: str = "block",
+    overwrite: bool = False,
+    stacked_experts: bool | None = None,
 ) -> None:
     """Writes a transformers model as an FP8 checkpoint, and leaves the model unchanged.
 
@@ -43,14 +48,19 @@ def export(
     Args:
         scheme: What shares a scale: "block" for 128x128, "row", or "mx" for 32 elements.
         overwrite: Whether to replace the model in a directory that is not empty.
+        stacked_experts: Whether experts that transformers takes only as whole stacks, such as
+            gpt-oss's, are written as FP8. `load` reads those, but transformers drops their scales.
+            By default they are only if `load` found them so, in this scheme.
 
     Example:
         torchfp8.hf.export(model, "model-fp8", scheme="row")
         tokenizer.save_pretrained("model-fp8")
         served = transformers.AutoModelForCausalLM.from_pretrained("model-fp8")
     """
-    scheme_called(scheme)
-    job = Export(_pretrained_in(model), scheme)
+    scaling, inner = scheme_called(scheme).scaling, _pretrained_in(model)
+    if stacked_experts is None:
+        stacked_experts = scaling in vars(inner).get(STACKED, ())
+    job = Export(inner, scheme, stacked_experts)
     if job.is_sharded:
         _publish_from_first_rank(job, directory, overwrite)
         return
@@ -62,12 +72,11 @@ def export(
 class Export:
     """One model's checkpoint, which is written once."""
 
-    def __init__(self, model: PreTrainedModel, scheme: str) -> None:
+    def __init__(self, model: PreTrainedModel, scheme: str, stacked_experts: bool) -> None:
         cls, config = classes.original_class(model), copy.deepcopy(model.config)
         check_unquantized(config, f"this {cls.__name__}")
         state = _tensors.state_of(model)
         config.architectures, config.dtype = [cls.__name__], model.dtype
-        vars(config).pop(WEIGHTS_KEY, None)
         skeleton = skeleton_of(cls, config)
         ties = skeleton.all_tied_weights_keys.items()
         if not all(key in state and state[key] is state.get(other) for key, other in ties):
@@ -75,7 +84,7 @@ class Export:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
             skeleton = skeleton_of(cls, config)
         self._model, self._scheme, self._config = model, scheme, config
-        self._state, self._skeleton = state, skeleton
+        self._state, self._skeleton, self._stacked = state, skeleton, stacked_experts
         self._unbuilt: dict[str, Tensor] = vars(model).get(UNBUILT, {})
         self.is_sharded = any(map(is_dtensor, state.values()))
         #: Every rank of a sharded model must take all of these.
@@ -84,7 +93,7 @@ class Export:
     def digest(self) -> str:
         """Equal for ranks that would write the same."""
         generation = getattr(self._model, "generation_config", None)
-        settings = self._scheme, self._config, generation, _scalings(self._model)
+        settings = self._scheme, self._stacked, self._config, generation, _scalings(self._model)
         digest = hashlib.sha256(repr(settings).encode())
         tensors = _tensors.merged_tensors(self._model, self._state)
         for key, tensor in itertools.chain(tensors, self._unbuilt.items()):
@@ -97,19 +106,15 @@ class Export:
 
     def write(self, writer: ShardWriter) -> None:
         skeleton, config = self._skeleton, self._config
-        # Without these, revert_weight_conversion walks the whole model for them in each call.
-        mapping = get_model_conversion_mapping(skeleton, add_legacy=False)
-        vars(skeleton)["_weight_conversions"] = [
-            x for x in mapping if not isinstance(x, PrefixChange)
-        ]
         unsaved = {*skeleton.all_tied_weights_keys, *(skeleton._keys_to_ignore_on_save or ())}
         expected = {key: x for key, x in skeleton.state_dict().items() if key not in unsaved}
-        saved = self._unbuilt | revert_weight_conversion(skeleton, expected)
+        saved = self._unbuilt | as_saved(skeleton, expected)
         shapes = {key: tuple(x.shape) for key, x in saved.items()}
-        plan = Plan(skeleton, shapes, self._scheme, _scalings(self._model))
+        scalings = _scalings(self._model)
+        plan = Plan(skeleton, shapes, self._scheme, scalings, self._stacked, self._unbuilt)
         tensors = (each for each in self.tensors if each[0] not in unsaved)
         for key, tensor in itertools.chain(
-            self._unbuilt.items(), _as_saved(skeleton, tensors, expected)
+            self._unbuilt.items(), _by_keys(skeleton, tensors, expected, plan.keys.parts)
         ):
             plan.write(writer, key, tensor)
         if self._model.can_generate():
@@ -118,8 +123,11 @@ class Export:
         config.save_pretrained(writer.directory)
 
 
-def _as_saved(
-    skeleton: PreTrainedModel, tensors: Iterator[tuple[str, Tensor]], expected: dict[str, Tensor]
+def _by_keys(
+    skeleton: PreTrainedModel,
+    tensors: Iterator[tuple[str, Tensor]],
+    expected: dict[str, Tensor],
+    stacks: Container[str],
 ) -> Iterator[tuple[str, Tensor]]:
     """By a checkpoint's keys. It may hold as one tensor what the model has as siblings."""
     missing = dict(expected)
@@ -128,7 +136,11 @@ def _as_saved(
         for key, tensor in siblings.items():
             if (wanted := missing.pop(key, tensor)).shape != tensor.shape:
                 raise _mismatch(key, f"is {tuple(tensor.shape)}", tuple(wanted.shape))
-        yield from revert_weight_conversion(skeleton, siblings).items()
+        # transformers would dequantize a stack in order to split it.
+        yield from ((key, x) for key, x in siblings.items() if key in stacks)
+        yield from as_saved(
+            skeleton, {k: x for k, x in siblings.items() if k not in stacks}
+        ).items()
     for key, wanted in missing.items():
         raise _mismatch(key, "is missing", tuple(wanted.shape))
 
@@ -179,8 +191,7 @@ def _mismatch(key: str, state: str, shape: tuple[int, ...]) -> ValueError:
 def _scalings(model: nn.Module) -> dict[str, Scaling | None]:
     """What each converted layer multiplies its weight as, and None for those that were skipped."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    # Experts that train in high precision are still most of what a server has to hold.
-    layers = [x for x in sites(model) if x.role is not Role.EXPERT or x.state is not None]
+    layers = sites(model)
     if all(site.state is None for site in layers):
         return {}
     scalings: dict[str, Scaling | None] = {}

@@ -2,6 +2,7 @@
 
 import fnmatch
 import importlib.util
+import itertools
 import math
 import shutil
 import warnings
@@ -14,7 +15,8 @@ from transformers import PreTrainedModel
 from torchfp8.hf import _files
 from torchfp8.hf._export import UNBUILT, Export, check_unquantized
 from torchfp8.hf._files import ADAPTER_CONFIG, CONFIG, INDEX, PathLike
-from torchfp8.hf._plan import Plan, unbuilt_keys
+from torchfp8.hf._keys import Keys
+from torchfp8.hf._plan import Plan
 from torchfp8.hf._publish import LOCK, STAGING, ShardWriter, publish
 from torchfp8.hf._skeleton import saved_skeleton
 
@@ -29,7 +31,12 @@ _HIDDEN = (".git", ".cache", LOCK, STAGING)
 
 
 def export_saved(
-    source: PathLike, destination: PathLike, scheme: str, overwrite: bool, trust_remote_code: bool
+    source: PathLike,
+    destination: PathLike,
+    scheme: str,
+    overwrite: bool,
+    trust_remote_code: bool,
+    stacked_experts: bool,
 ) -> None:
     """As `export` of `from_pretrained(source)`, with the source's other files and folders."""
     unwanted = [each + rest for each in _LEFT_OUT.split() for rest in ("", "/*")]
@@ -40,11 +47,14 @@ def export_saved(
     skeleton, config, _ = saved_skeleton(directory, trust_remote_code)
     check_unquantized(config, str(directory / CONFIG))
     shards = _files.Shards(directory)
+    if shards.fp8:
+        raise ValueError(f"{min(shards.fp8)} is already FP8. Open the model with torchfp8.hf.load.")
     if (directory / ADAPTER_CONFIG).is_file():
         model = _with_adapter(skeleton, shards, directory, trust_remote_code)
-        write_model = Export(model, scheme).write
+        write_model = Export(model, scheme, stacked_experts).write
     else:
-        write_model = partial(_write_shards, skeleton, shards, directory, scheme)
+        plan = Plan(skeleton, shards.shapes, scheme, {}, stacked_experts, {})
+        write_model = partial(_write_shards, plan, shards, directory)
 
     def write(writer: ShardWriter) -> None:
         weights = {*shards.files.values(), _files.weights_file(directory)}
@@ -54,21 +64,15 @@ def export_saved(
     publish(destination, overwrite, write)
 
 
-def _write_shards(
-    skeleton: PreTrainedModel, shards: _files.Shards, source: Path, scheme: str, writer: ShardWriter
-) -> None:
-    plan, total = (
-        Plan(skeleton, shards.shapes, scheme, {}),
-        sum(map(math.prod, shards.shapes.values())),
-    )
+def _write_shards(plan: Plan, shards: _files.Shards, source: Path, writer: ShardWriter) -> None:
+    total = sum(map(math.prod, shards.shapes.values()))
     with tqdm(total=total, desc="Exporting", unit=" weights", unit_scale=True) as progress:
-        for shard in shards.by_file():
-            for key, tensor in shard:
-                plan.write(writer, key, tensor)
+        for _, keys in itertools.groupby(shards.files, shards.files.get):
+            for key in keys:
+                plan.write(writer, key, tensor := shards.read(key))
                 progress.update(tensor.numel())
             writer.flush()
     settings = _files.read_json(source / CONFIG) | {"quantization_config": plan.config}
-    settings.pop(_files.WEIGHTS_KEY, None)
     _files.write_json(writer.directory / CONFIG, settings)
 
 
@@ -79,8 +83,8 @@ def _with_adapter(
     if importlib.util.find_spec("peft") is None:
         raise ValueError(f"{directory} holds an adapter. To merge it, pip install peft.")
     model = type(skeleton).from_pretrained(directory, trust_remote_code=trust_remote_code)
-    unbuilt = unbuilt_keys(skeleton, shards.shapes)
-    vars(model)[UNBUILT] = {k: x for shard in shards.by_file() for k, x in shard if k in unbuilt}
+    unbuilt = sorted(Keys(skeleton, shards.shapes).unbuilt)
+    vars(model)[UNBUILT] = {key: shards.read(key) for key in unbuilt}
     return model
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -73,24 +72,21 @@ class Shards:
         listed = _listed_files(weights) if weights.suffix == ".json" else {}
         self.files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        for path in sorted(set(listed.values())) or [weights]:
-            with _opened(path) as file:
-                for key in file.offset_keys():
-                    if listed.get(key, path) == path:
-                        self.files[key] = path
-                        self.shapes[key] = tuple(file.get_slice(key).get_shape())
+        self.fp8: set[str] = set()
+        self._open = {path: _opened(path) for path in sorted(set(listed.values())) or [weights]}
+        for path, file in self._open.items():
+            for key in file.offset_keys():
+                if listed.get(key, path) == path:
+                    header = file.get_slice(key)
+                    self.files[key], self.shapes[key] = path, tuple(header.get_shape())
+                    if header.get_dtype().startswith("F8"):
+                        self.fp8.add(key)
         for key, path in listed.items():
             if key not in self.files:
                 raise ValueError(f"{path} lacks {key}, which {weights.name} says it has.")
 
-    def by_file(self) -> Iterator[Iterator[tuple[str, Tensor]]]:
-        return map(self._tensors_in, dict.fromkeys(self.files.values()))
-
-    def _tensors_in(self, path: Path) -> Iterator[tuple[str, Tensor]]:
-        with _opened(path) as file:
-            for key in file.offset_keys():
-                if self.files[key] == path:
-                    yield key, file.get_tensor(key)
+    def read(self, key: str) -> Tensor:
+        return self._open[self.files[key]].get_tensor(key)
 
 
 def weights_file(directory: Path) -> Path:
@@ -116,7 +112,7 @@ def _opened(path: Path) -> Any:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing. Copy or download the model again.")
     try:
-        return safe_open(path, "pt")
+        return safe_open(path, "pt", backend="pread")  # A map would keep all that was read.
     except SafetensorError as error:
         raise ValueError(
             f"{path} is truncated or damaged ({error}). Copy or download it again."

@@ -1,6 +1,8 @@
 """Opens FP8 checkpoints, keeping their bytes as stored weights."""
 
+import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,31 +12,35 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from torchfp8._conversion import storing
-from torchfp8._conversion.selection import obstacle
+from torchfp8._conversion.roles import Role
+from torchfp8._conversion.selection import default_exclusion, obstacle
 from torchfp8._conversion.sites import sites
 from torchfp8._convert import convert_to_float8
 from torchfp8._nn.stored import replace_frozen
+from torchfp8._scaling import Scaling
 from torchfp8._tensor.float8_tensor import DTYPES
 from torchfp8._tensor.wrapper import Wrapper, values_of
-from torchfp8.hf import _files, _formats
-from torchfp8.hf._export import UNBUILT
+from torchfp8.hf import _files, _formats, _layouts
+from torchfp8.hf._export import STACKED, UNBUILT
 from torchfp8.hf._files import PathLike
-from torchfp8.hf._plan import unbuilt_keys
+from torchfp8.hf._keys import Keys
 from torchfp8.hf._skeleton import saved_skeleton
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 _PLACEMENTS = ("auto", "balanced", "balanced_low_0", "sequential", "disk")
-# A server's fixed scales for activations. Here they are measured in each call.
-_UNUSED = (".input_scale", ".activation_scale", ".k_scale", ".v_scale")
+# What publishers add to a weight's key for that of its scales.
+_SCALE_SUFFIXES = ("_scale_inv", "_scale", "_weight_scale")
+# A server's fixed scales for activations, which here are measured in each call, and zero offsets.
+_UNUSED = re.compile(r"[._]((input|output|activation|[qkv]|kv|prob)_scale(_ub)?|zero_point)$")
 
 
 def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained: Any) -> Any:
-    """Opens an FP8 checkpoint of the schemes "block", "row" or "mx" as a transformers model.
+    """Opens an FP8 checkpoint, whether `export` or a publisher wrote it, as a transformers model.
 
     Args:
-        frozen: If True, the FP8 bytes stay as stored weights, their layers are converted to the
-            matching recipe, and no parameter needs a gradient. If False, the result is an ordinary
-            model with dequantized weights.
+        frozen: If True, the FP8 bytes stay as stored weights, their layers and experts are
+            converted to the matching recipe, and no parameter needs a gradient. If False, the
+            result is an ordinary model with dequantized weights.
         from_pretrained: Such as `dtype`, `device_map` or `revision`, as transformers takes them.
 
     Example:
@@ -47,8 +53,9 @@ def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained:
     options = dict(from_pretrained)
     hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
     directory = _files.directory_of(name_or_directory, **hub)
-    scheme = _scheme_in(directory / _files.CONFIG)
-    shards = _files.Shards(directory)
+    scalings, shards = _layouts.scalings_in(directory), _files.Shards(directory)
+    if not scalings:
+        raise _no_settings(directory, shards)
     trusts = options.pop("trust_remote_code", False)
     wants_info = options.pop("output_loading_info", False)
     asked = options.pop("dtype", options.pop("torch_dtype", None))
@@ -57,23 +64,15 @@ def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained:
         del options["device_map"]
     skeleton, config, options = saved_skeleton(directory, trusts, **options)
     for each in (config, config.get_text_config()):
-        vars(each).pop("quantization_config", None)
-    vars(config).pop(_files.WEIGHTS_KEY, None)
+        for key in (*_layouts.SETTINGS_KEYS, _files.WEIGHTS_KEY):
+            vars(each).pop(key, None)
     if (directory / "generation_config.json").is_file():
         options.setdefault("generation_config", GenerationConfig.from_pretrained(directory))
 
-    dtype = _dtype_for(asked, config)
-    state = dict(_tensors(shards, scheme, dtype, frozen))
-    unbuilt = {
-        key: state[key].clone()
-        for key in sorted(unbuilt_keys(skeleton, shards.shapes))
-        if key in state
-    }
-    quantized = sum(
-        x.numel()
-        for key, x in state.items()
-        if key + scheme.suffix in shards.files and key not in unbuilt
-    )
+    dtype, keys = _dtype_for(asked, config), Keys(skeleton, shards.shapes)
+    reader = _Reader(shards, keys, scalings, dtype)
+    state = {k: x if frozen or k in keys.unbuilt else values_of(x) for k, x in reader.tensors()}
+    unbuilt = {key: x for key, x in state.items() if key in keys.unbuilt}
     cls: Any = type(skeleton)
     model, info = cls.from_pretrained(
         None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **options
@@ -82,10 +81,14 @@ def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained:
     if missing := sorted(info["missing_keys"]):
         raise ValueError(f"{directory} has no weights for {missing[0]}, which its model needs.")
     model.name_or_path = model.config.name_or_path = str(name_or_directory)
+    if keys.parts:  # transformers joined no experts, so save_pretrained would not part them.
+        vars(model).pop("_weight_conversions", None)
     if unbuilt:
         vars(model)[UNBUILT] = unbuilt
+    if shards.fp8 & keys.whole.keys():
+        vars(model)[STACKED] = scalings
     if frozen:
-        _convert_stored(model, scheme, quantized)
+        _convert_stored(model, {keys.names[key] for key in shards.fp8 - keys.unbuilt})
     if (directory / _files.ADAPTER_CONFIG).is_file():  # As from_pretrained does.
         model.load_adapter(str(directory))
     if device is not None:
@@ -101,18 +104,17 @@ def _sole_device(device_map: object) -> torch.device | None:
     return torch.device(device_map)
 
 
-def _scheme_in(path: Path) -> _formats.Scheme:
-    settings = _files.read_json(path)
-    text = settings.get("text_config")
-    config = settings.get("quantization_config") or (
-        isinstance(text, dict) and text.get("quantization_config")
-    )
-    if not config:
-        raise ValueError(
-            f"{path} has no quantization_config, so this is no FP8 checkpoint. Open it with "
-            "from_pretrained, freeze it, and call convert_to_float8(model, store_frozen=True)."
+def _no_settings(directory: Path, shards: _files.Shards) -> ValueError:
+    lack = f"{directory / _files.CONFIG} has no quantization_config"
+    if shards.fp8:
+        return ValueError(
+            f"{min(shards.fp8)} is FP8, but {lack} and there is no {_layouts.MODELOPT_FILE}, so "
+            "its layout is unknown. Copy or download the whole model again."
         )
-    return _formats.scheme_of(config, str(path))
+    return ValueError(
+        f"{lack}, so this is no FP8 checkpoint. Open it with from_pretrained, freeze it, and call "
+        "convert_to_float8(model, store_frozen=True)."
+    )
 
 
 def _dtype_for(asked: torch.dtype | str | None, config: PreTrainedConfig) -> torch.dtype:
@@ -124,51 +126,85 @@ def _dtype_for(asked: torch.dtype | str | None, config: PreTrainedConfig) -> tor
     return dtype
 
 
-def _tensors(
-    shards: _files.Shards, scheme: _formats.Scheme, dtype: torch.dtype, frozen: bool
-) -> Iterator[tuple[str, Tensor]]:
-    """Each FP8 weight with its scales as one tensor, and the other tensors as they are."""
-    waiting: dict[str, Tensor] = {}  # A weight and its scales may lie in different files.
-    for shard in shards.by_file():
-        for key, tensor in shard:
-            weight = key.removesuffix(scheme.suffix)
-            scale = weight + scheme.suffix
-            if weight in shards.files and scale in shards.files:
-                waiting[key] = tensor
-                if weight in waiting and scale in waiting:
-                    parts = waiting.pop(weight), waiting.pop(scale)
-                    whole = _formats.decoded(weight, *parts, scheme, dtype)
-                    yield weight, whole if frozen else values_of(whole)
-            elif tensor.is_floating_point() and tensor.element_size() == 1:
-                lacking = weight if key == scale else scale
-                raise ValueError(f"{shards.files[key]} has {key}, but {lacking} is missing.")
-            elif not key.endswith(_UNUSED):
-                yield key, tensor.clone()  # Else the whole file stays mapped.
+class _Reader:
+    """Gives each FP8 weight with its scales as one tensor, and the other tensors as they are."""
+
+    def __init__(
+        self, shards: _files.Shards, keys: Keys, scalings: list[Scaling], dtype: torch.dtype
+    ) -> None:
+        self._shards, self._keys, self._scalings, self._dtype = shards, keys, scalings, dtype
+        pairs = [(key, key + suffix) for key in shards.files for suffix in _SCALE_SUFFIXES]
+        pairs += [(key, key.removesuffix("weight") + "scale") for key in shards.fp8]  # DeepSeek-V4
+        self._scales = {key: scale for key, scale in pairs if scale in keys.unbuilt}
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        keys, shapes = self._keys, self._shards.shapes
+        for name, parts in keys.parts.items():
+            matrices = map(self._tensor, parts)
+            if len({shapes.get(self._scales.get(key, "")) for key in parts}) > 1:
+                matrices = map(values_of, matrices)  # They are not quantized alike.
+            site = keys.stacks[name]
+            yield name, _formats.stacked(matrices, site.shape, site.transposed)
+        scales = set(self._scales.values())
+        for key, name in keys.names.items():
+            is_unused = key in keys.unbuilt and _UNUSED.search(key)
+            if not (is_unused or key in scales or name in keys.parts):
+                yield key, self._tensor(key)
+
+    def _tensor(self, key: str) -> Tensor:
+        codes, scale_key = self._shards.read(key), self._scales.get(key)
+        if scale_key is None and key in self._shards.fp8:
+            raise ValueError(
+                f"{self._shards.files[key]} has {key}, but its scales are not there: "
+                f"{key}_scale or {key}_scale_inv is missing."
+            )
+        if scale_key is None:
+            return codes.clone()  # It is aligned, and can be resized, as FSDP2 may.
+        scale = self._shards.read(scale_key)
+
+        def decoded(codes: Tensor, scale: Tensor) -> Tensor:
+            return _formats.decoded((key, scale_key), codes, scale, self._scalings, self._dtype)
+
+        if codes.dim() != 3 or (scale.numel() > 1 and len(scale) != len(codes)):
+            return decoded(codes, scale)
+        if self._keys.whole.get(key):
+            codes, scale = codes.mT, scale.mT if scale.dim() == 3 else scale
+        scales = scale if scale.numel() > 1 else scale.flatten().expand(len(codes))
+        is_transposed = (
+            key in self._keys.whole and self._keys.stacks[self._keys.names[key]].transposed
+        )
+        return _formats.stacked(map(decoded, codes, scales), codes.shape, is_transposed)
 
 
-def _convert_stored(model: PreTrainedModel, scheme: _formats.Scheme, quantized: int) -> None:
-    """Converts the layers that received a stored weight. Any other weight is dequantized."""
+def _convert_stored(model: PreTrainedModel, quantized: set[str]) -> None:
+    """Converts the sites that received a stored weight. Any other weight is dequantized."""
     model.requires_grad_(False)
-    layers = {
-        (site.module, site.parameter)
-        for site in sites(model)
+    found = sites(model)
+    kept = {
+        site: stored.form.scaling.tile
+        for site in found
         if (stored := storing.stored_weight(site)) is not None
         if stored.form.transposed == site.transposed and stored.shape == stored.form.shown_shape
-        if not obstacle(site)
+        if not obstacle(site) and not (site.role is Role.EXPERT and default_exclusion(site, True))
     }
-    kept = 0
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            if (module, name) in layers:
-                kept += parameter.numel()
-            elif isinstance(parameter, Wrapper):
-                replace_frozen(module, name, parameter.clone())
-    if layers:
-        modules = {module for module, _ in layers}
-        convert_to_float8(model, scheme.recipe, filter_fn=lambda module, _: module in modules)
-    if kept < quantized:
+    names = {f"{name}.{site.parameter}" for site in kept for name in site.module_names}
+    for prefix, module in model.named_modules():
+        for name, parameter in list(module.named_parameters(prefix, recurse=False)):
+            if isinstance(parameter, Wrapper) and name not in names:
+                replace_frozen(module, name.rpartition(".")[2], parameter.clone())
+    if kept:
+        modules = {site.module for site in kept}
+        convert_to_float8(
+            model,
+            _layouts.RECIPES[Counter(kept.values()).most_common(1)[0][0]],
+            filter_fn=lambda module, _: module in modules,
+            experts=True,
+            skip=[site.name for site in found if site.role is Role.EXPERT and site not in kept],
+        )
+    if lost := sorted(quantized - names):
         warnings.warn(
-            f"torchfp8: {1 - kept / quantized:.0%} of this checkpoint's FP8 weights were "
-            f"dequantized to {model.dtype}. Only linear layers keep FP8 bytes, and experts do not.",
+            f"torchfp8: {len(lost)} of this checkpoint's FP8 weights were dequantized to "
+            f"{model.dtype}, such as {lost[0]}. Only linear layers and experts keep their bytes, "
+            "and experts with blocks only if each matrix has a multiple of 128 rows.",
             stacklevel=3,
         )

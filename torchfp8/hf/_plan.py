@@ -8,15 +8,16 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from torchfp8._conversion.roles import Role
 from torchfp8._conversion.selection import default_exclusion, obstacle
 from torchfp8._conversion.sites import sites
 from torchfp8._scaling import Scaling
-from torchfp8.hf import _formats
-from torchfp8.hf._publish import ShardWriter
+from torchfp8._tensor.float8_tensor import is_stored
+from torchfp8.hf import _formats, _layouts
+from torchfp8.hf._files import INDEX
+from torchfp8.hf._keys import EXPERT_PARTS, Keys, Shapes, as_saved
+from torchfp8.hf._publish import TRANSFORMERS_INDEX, ShardWriter
 
 # Siblings that vLLM and SGLang multiply as one matrix. All of them are quantized, or none.
 _FUSED = (
@@ -29,8 +30,8 @@ _FUSED = (
     ("in_proj_b", "in_proj_a"),
 )
 _FUSED_WITH = {name: group[0] for group in _FUSED for name in group}
-
-Shapes = Mapping[str, tuple[int, ...]]
+# Under "mx", vLLM builds the layers with these in their names in high precision.
+_VISION = ("vision_tower", "vision_model", "vit_large_projector")
 
 
 class Plan:
@@ -39,6 +40,8 @@ class Plan:
     Args:
         shapes: Of the checkpoint's tensors.
         scalings: By the model's names, what training multiplied, or None for a skipped layer.
+        stacked_experts: Whether to quantize the stacks that transformers cannot read one by one.
+        unbuilt: The tensors that the model has no place for. Stored ones keep their bytes.
     """
 
     def __init__(
@@ -47,12 +50,15 @@ class Plan:
         shapes: Shapes,
         scheme: str,
         scalings: Mapping[str, Scaling | None],
+        stacked_experts: bool,
+        unbuilt: Mapping[str, Tensor],
     ) -> None:
-        self._scheme = _formats.scheme_called(scheme)
-        self._scalings = scalings
-        self._names = _model_names(skeleton, shapes)
-        parameters = dict(skeleton.named_parameters(remove_duplicate=False))
-        self._weights = {key for key, name in self._names.items() if name in parameters}
+        self._scheme, self._scalings = _layouts.scheme_called(scheme), scalings
+        self._given = Keys(skeleton, shapes)
+        shapes = _one_by_one(skeleton, self._given, shapes, scheme)
+        self.keys = keys = Keys(skeleton, shapes)
+        self._names = self._given.names | keys.names
+        self._parameters = dict(skeleton.named_parameters(remove_duplicate=False))
 
         skipped = {name for name, scaling in scalings.items() if scaling is None}
         layers, tables = _quantizable(skeleton) - skipped, _embeddings(skeleton)
@@ -61,9 +67,18 @@ class Plan:
             for key, shape in shapes.items()
             if len(shape) in (2, 3) and self._names[key] not in tables and not key.endswith("bias")
         }
+        layers |= {
+            key
+            for key, x in unbuilt.items()
+            if is_stored(x) and self._scheme.has_tiles_of(x.scaling)
+        }
         body = {key for key in matrices if self._names[key] in layers}
-        possible = {key for key in body if len(shapes[key]) == 2 and key.endswith(".weight")}
-        self._quantized = {key for key in possible if self._scheme.fits(shapes[key])}
+        if scheme == "mx":
+            body = {key for key in body if not any(each in key for each in _VISION)}
+        possible = {x: shapes[x] for x in body if len(shapes[x]) == 2 and x.endswith(".weight")}
+        if stacked_experts:
+            possible |= {x: keys.stacks[keys.names[x]].shape for x in body & keys.whole.keys()}
+        self._quantized = {key for key, shape in possible.items() if self._scheme.fits(shape)}
 
         # A tied head has no key of its own.
         heads = {site.name for site in sites(skeleton) if site.role is Role.HEAD}
@@ -81,9 +96,12 @@ class Plan:
             if not lost:
                 break
             self._quantized -= lost
-        self.config = _formats.quantization_config(scheme, list(listed))
+        if scheme == "row":  # vLLM asks about a stack by the names of a first expert.
+            stacks = sorted({_module_of(key) for key in left & keys.whole.keys()})
+            listed += tuple(f"{stack}.0.{part}" for stack in stacks for part in EXPERT_PARTS)
+        self.config = _layouts.quantization_config(scheme, list(listed))
         sizes = (
-            sum(math.prod(shapes[x]) for x in keys) for keys in (self._quantized, body, possible)
+            sum(math.prod(shapes[x]) for x in each) for each in (self._quantized, body, possible)
         )
         _warn_if_few(scheme, *sizes)
 
@@ -101,36 +119,68 @@ class Plan:
         )
 
     def write(self, writer: ShardWriter, key: str, tensor: Tensor) -> None:
-        tensor = tensor.detach()
-        if key in self._weights and tensor.is_floating_point():
-            _check_values(key, tensor)
+        """`key` may also be the model's name for a stack that is written one by one."""
+        tensor, name = tensor.detach(), self._names.get(key, key)
+        if tensor.dim() == 3 and (parts := self.keys.parts.get(name)):
+            is_transposed = self._given.whole.get(key, self.keys.stacks[name].transposed)
+            matrices = _formats.unstacked(tensor, len(parts), is_transposed)
+            for part, matrix in zip(parts, matrices, strict=True):
+                self.write(writer, part, matrix)
+            return
         if key not in self._quantized:
+            if name in self._parameters and tensor.is_floating_point():
+                _check_values(key, tensor)
             writer.add(key, tensor)
             return
-        scheme, scaling = self._scheme, self._scalings.get(self._names[key])
-        if scaling is None or not scheme.has_tiles_of(scaling):
-            scaling = scheme.scaling
-        codes, scale = _formats.encoded(tensor, scheme, scaling)
+        codes, scale = (self._encoded_stack if tensor.dim() == 3 else self._encoded)(key, tensor)
         writer.add(key, codes)
-        writer.add(key + scheme.suffix, scale)
+        if self._scheme.scaling == _layouts.MX:  # See Note [Two indexes].
+            writer.add(f"{key}_scale", scale, INDEX)
+            writer.add(key + self._scheme.suffix, scale, TRANSFORMERS_INDEX)
+            return
+        # Where transformers renames a row's scale, it leaves its dtype, and the weight takes that.
+        if self._scheme.scaling == _layouts.ROW:
+            must_match = (
+                tensor.dtype == torch.bfloat16 and name != key and name not in self.keys.parts
+            )
+            if must_match or torch.equal(scale.to(tensor.dtype).float(), scale):
+                scale = scale.to(tensor.dtype)
+        writer.add(key + self._scheme.suffix, scale)
+
+    def _encoded(self, key: str, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        _check_values(key, matrix)
+        scaling = self._scalings.get(self._names[key])
+        if scaling is None or not self._scheme.has_tiles_of(scaling):
+            scaling = self._scheme.scaling
+        return _formats.encoded(matrix, self._scheme, scaling)
+
+    def _encoded_stack(self, key: str, stack: Tensor) -> tuple[Tensor, Tensor]:
+        """It lies as the family's published ones do, and so do its scales, but for a row's."""
+        matrices = _formats.unstacked(stack, len(stack), self.keys.whole[key])
+        pairs = [self._encoded(key, matrix) for matrix in matrices]
+        codes, scale = map(torch.stack, zip(*pairs, strict=True))
+        if self.keys.stacks[self._names[key]].transposed == self.keys.is_published_turned:
+            return codes, scale
+        return codes.mT, scale if self._scheme.scaling == _layouts.ROW else scale.mT
 
 
-def unbuilt_keys(skeleton: PreTrainedModel, shapes: Shapes) -> set[str]:
-    """Those that the model has no tensor for, such as a draft layer's."""
-    own = skeleton.state_dict()
-    return {key for key, name in _model_names(skeleton, shapes).items() if name not in own}
-
-
-def _model_names(skeleton: PreTrainedModel, shapes: Shapes) -> dict[str, str]:
-    """For each key, the parameter that transformers loads it into."""
-    own, transforms = skeleton.state_dict(), get_model_conversion_mapping(skeleton)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    names = {}
-    for key in shapes:
-        name, _ = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, own)
-        names[key] = name if name in own else key
-    return names
+def _one_by_one(skeleton: PreTrainedModel, keys: Keys, shapes: Shapes, scheme: str) -> Shapes:
+    """With each whole stack as its experts, where transformers reads those with their scales."""
+    split = dict(shapes)
+    for key in keys.whole:
+        site = keys.stacks[name := keys.names[key]]
+        saved = as_saved(skeleton, {name: skeleton.get_parameter(name)})
+        parts = {part: tuple(x.shape) for part, x in saved.items() if x.dim() == 2}
+        # With compressed-tensors, transformers builds these as linear layers, quantized or not.
+        if scheme == "row" and type(site.module).__name__ == "Llama4TextExperts":
+            count, rows, columns = site.shape
+            own = [part for part, (stack, _) in EXPERT_PARTS.items() if stack == site.parameter]
+            names = (f"{_module_of(key)}.{n}.{part}.weight" for n in range(count) for part in own)
+            parts = dict.fromkeys(names, (rows // len(own), columns))
+        if parts:
+            del split[key]
+            split |= parts
+    return split
 
 
 def _quantizable(skeleton: PreTrainedModel) -> set[str]:
@@ -182,7 +232,10 @@ def _warn_if_few(scheme: str, quantized: int, body: int, possible: int) -> None:
     if quantized and 2 * quantized >= body:
         return
     if 2 * quantized >= possible:
-        cause = "The formats hold only nn.Linear layers, and experts that are saved one by one."
+        cause = (
+            "transformers reads only nn.Linear layers, and experts that are saved one by one. "
+            "stacked_experts=True also writes other experts, for torchfp8.hf.load."
+        )
     elif scheme == "block":
         cause = "It needs both sides to be multiples of 128. Use the scheme 'row' or 'mx'."
     elif scheme == "mx":

@@ -5,6 +5,12 @@ All files are first written to a hidden folder. A loader pairs config.json with 
 files cannot be replaced at once. So the shards arrive under names that the old model does not use,
 and a first config.json names an index of its own, in `transformers_weights`. That rename changes
 the model. The usual index and config.json follow, for servers, which do not read that key.
+
+Note [Two indexes]
+vLLM takes MX scales only as `weight_scale`, and fails on any other key. transformers takes them
+only as `weight_scale_inv`, and its compressed-tensors route fails on MX experts. So each gets the
+scales in shards of its own, and the last config.json names an index for transformers too. The
+usual index then lacks its metadata, so that transformers raises if it is ever led there.
 """
 
 import contextlib
@@ -29,7 +35,10 @@ from torchfp8.hf._files import ADAPTER_CONFIG, CONFIG, INDEX, SINGLE_FILE, PathL
 SHARD_BYTES = 2 * 2**30
 STAGING, LOCK = ".unfinished-export", ".export-lock"
 _FIRST_CONFIG, _FIRST_INDEX = ".first-config.json", ".first.safetensors.index.json"
-_OWN_WEIGHTS = re.compile(rf"model(\.\d+)?(-\d+-of-\d+\.safetensors|{re.escape(_FIRST_INDEX)})")
+TRANSFORMERS_INDEX = "model.transformers.safetensors.index.json"
+_OWN_WEIGHTS = re.compile(
+    r"model(\.\d+)?(-\d+-of-\d+\.safetensors|\.(first|transformers)\.safetensors\.index\.json)"
+)
 
 
 class ShardWriter:
@@ -37,28 +46,26 @@ class ShardWriter:
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self._pending: dict[str, Tensor] = {}
-        self._written: list[list[str]] = []
-        self._pending_bytes = self._total_bytes = 0
+        # Both go by the one index that lists the tensors, or None. See Note [Two indexes].
+        self._pending: dict[str | None, dict[str, Tensor]] = {}
+        self._written: list[tuple[str | None, dict[str, int]]] = []
+        self._pending_bytes = 0
 
-    def add(self, key: str, tensor: Tensor) -> None:
+    def add(self, key: str, tensor: Tensor, only_in: str | None = None) -> None:
         if self._pending_bytes + tensor.nbytes > SHARD_BYTES:
             self.flush()
         # A copy, since safetensors takes no two tensors that share memory.
-        self._pending[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(
-            tensor
-        )
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+        self._pending.setdefault(only_in, {})[key] = copy
         self._pending_bytes += tensor.nbytes
 
     def flush(self) -> None:
-        if not self._pending:
-            return
-        try:
-            save_file(self._pending, self._unnamed(len(self._written)), {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"cannot write to {self.directory.parent}: {error}") from error
-        self._written.append(list(self._pending))
-        self._total_bytes += self._pending_bytes
+        for only_in, tensors in self._pending.items():
+            try:
+                save_file(tensors, self._unnamed(len(self._written)), {"format": "pt"})
+            except SafetensorError as error:
+                raise OSError(f"cannot write to {self.directory.parent}: {error}") from error
+            self._written.append((only_in, {key: x.nbytes for key, x in tensors.items()}))
         self._pending, self._pending_bytes = {}, 0
 
     def finish(self, taken: set[str], digest: str | None) -> tuple[list[str], str]:
@@ -69,18 +76,41 @@ class ShardWriter:
             names = [f"{stem}-{index + 1:05}-of-{count:05}.safetensors" for index in range(count)]
             if taken.isdisjoint([*names, stem + _FIRST_INDEX]):
                 break
-        files = {key: name for name, keys in zip(names, self._written, strict=True) for key in keys}
-        metadata = {"total_size": self._total_bytes, **({"digest": digest} if digest else {})}
-        for name in (INDEX, stem + _FIRST_INDEX):
-            _files.write_json(self.directory / name, {"metadata": metadata, "weight_map": files})
-        for index, name in enumerate(names):
+        has_two = any(only_in for only_in, _ in self._written)
+        index = self._index(TRANSFORMERS_INDEX, names, digest)
+        for name in (stem + _FIRST_INDEX, TRANSFORMERS_INDEX if has_two else INDEX):
+            _files.write_json(self.directory / name, index)
+        if has_two:
+            files = self._index(INDEX, names, digest)["weight_map"]
+            _files.write_json(self.directory / INDEX, {"weight_map": files})
+        _name_index(self.directory, CONFIG, TRANSFORMERS_INDEX if has_two else None)
+        _name_index(self.directory, _FIRST_CONFIG, stem + _FIRST_INDEX)
+        for number, name in enumerate(names):
             # safetensors lets only the owner read its files, and a server may be another user.
-            shutil.copymode(self.directory / INDEX, self._unnamed(index))
-            self._unnamed(index).rename(self.directory / name)
+            shutil.copymode(self.directory / INDEX, self._unnamed(number))
+            self._unnamed(number).rename(self.directory / name)
         return names, stem + _FIRST_INDEX
+
+    def _index(self, index: str, names: list[str], digest: str | None) -> dict[str, object]:
+        files, total = {}, 0
+        for name, (only_in, sizes) in zip(names, self._written, strict=True):
+            if only_in in (None, index):
+                files |= dict.fromkeys(sizes, name)
+                total += sum(sizes.values())
+        metadata = {"total_size": total, **({"digest": digest} if digest else {})}
+        return {"metadata": metadata, "weight_map": files}
 
     def _unnamed(self, index: int) -> Path:
         return self.directory / f".shard-{index}"
+
+
+def _name_index(staging: Path, config: str, index: str | None) -> None:
+    settings = _files.read_json(staging / CONFIG)
+    # Opened as its text model, a multimodal checkpoint keeps only those settings.
+    for each in (settings, settings.get("text_config") or {}):
+        each.pop(_files.WEIGHTS_KEY, None)
+        each.update({_files.WEIGHTS_KEY: index} if index else {})
+    _files.write_json(staging / config, settings)
 
 
 def publish(
@@ -109,8 +139,6 @@ def publish(
         try:
             write(writer := ShardWriter(staging))
             shards, first_index = writer.finish(present, digest)
-            first_config = _files.read_json(staging / CONFIG) | {_files.WEIGHTS_KEY: first_index}
-            _files.write_json(staging / _FIRST_CONFIG, first_config)
             _prepare_moves(staging, directory)
             with _ctrl_c_put_off():
                 _move(staging, directory, shards, first_index)
@@ -134,7 +162,7 @@ def _check_destination(directory: Path, present: set[str], overwrite: bool) -> N
 def _digest_in(directory: Path) -> object:
     with contextlib.suppress(OSError, ValueError):
         _files.Shards(directory)  # It raises unless all are there.
-        if (weights := _files.weights_file(directory)).name == INDEX:
+        if (weights := _files.weights_file(directory)).name in (INDEX, TRANSFORMERS_INDEX):
             return _files.read_json(weights).get("metadata", {}).get("digest")
     return None
 
@@ -149,6 +177,7 @@ def _prepare_moves(staging: Path, directory: Path) -> None:
 
 def _move(staging: Path, directory: Path, shards: list[str], first_index: str) -> None:
     """See Note [One rename]."""
+    kept = {path.name for path in staging.iterdir()} - {first_index}
     for name in (*shards, first_index):
         (staging / name).replace(directory / name)
     if (directory / CONFIG).exists():
@@ -159,7 +188,7 @@ def _move(staging: Path, directory: Path, shards: list[str], first_index: str) -
     (directory / SINGLE_FILE).unlink(missing_ok=True)
     (staging / CONFIG).replace(directory / CONFIG)
     for path in list(directory.iterdir()):
-        if _OWN_WEIGHTS.fullmatch(path.name) and path.name not in shards:
+        if _OWN_WEIGHTS.fullmatch(path.name) and path.name not in kept:
             path.unlink()
 
 

@@ -82,7 +82,10 @@ def _merged(adapted: nn.Module) -> nn.Module:
     layer: Any = _whole_copy(adapted)
     while _adapts(layer):
         is_on = not layer.disable_adapters
-        if hasattr(type(layer), "unload_and_optionally_merge_module"):
+        # A ParamWrapper's own method would not undo a merge of adapters that are switched off.
+        if hasattr(type(layer), "unload_and_optionally_merge_module") and not hasattr(
+            type(layer), "get_param"
+        ):
             layer = layer.unload_and_optionally_merge_module(is_on, False, None)
             continue
         if is_on and not layer.merged:

@@ -1,0 +1,151 @@
+"""What others read of an export, on mixtures and multimodal models."""
+
+import json
+
+import pytest
+import torch
+from support import assert_identical, relative_error
+
+import torchfp8
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("compressed_tensors")
+from compressed_tensors.quantization import disable_quantization  # noqa: E402
+from safetensors.torch import load_file  # noqa: E402
+from tiny_models import auto_class, tiny, tokens, with_lora  # noqa: E402
+
+from torchfp8.hf import export, load  # noqa: E402
+from torchfp8.hf.__main__ import main  # noqa: E402
+
+RECIPES = {"block": "blockwise", "row": "rowwise", "mx": "mxfp8"}
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+pytestmark = pytest.mark.filterwarnings("ignore:torchfp8. (cuBLASLt|the scheme)")
+
+
+def tensors_in(directory, index="model.safetensors.index.json"):
+    """All that the index's files hold, as vLLM reads them."""
+    names = set(json.loads((directory / index).read_text())["weight_map"].values())
+    return {key: x for name in names for key, x in load_file(directory / name).items()}
+
+
+def as_bytes(directory):
+    return {key: x.flatten().view(torch.uint8) for key, x in tensors_in(directory).items()}
+
+
+def expert_dtypes(directory):
+    tensors = tensors_in(directory).items()
+    return {x.dtype for k, x in tensors if ".experts." in k and k.endswith(("weight", "proj"))}
+
+
+def served_logits(auto, directory):
+    model, info = auto.from_pretrained(directory, output_loading_info=True)
+    assert not info["missing_keys"]
+    assert not [key for key in info["unexpected_keys"] if "visual" not in key]
+    model.apply(disable_quantization)  # Else compressed-tensors rounds the activations.
+    return model(input_ids=tokens()).logits
+
+
+@pytest.mark.parametrize("scheme", RECIPES)
+@pytest.mark.parametrize(
+    "family", ["gemma3", "llava", "qwen2_5_vl", "qwen3_5", "llama4_text", "gpt_oss"]
+)
+def test_transformers_runs_an_export(family, scheme, tmp_path):
+    export(model := tiny(family), tmp_path, scheme=scheme)
+    expected = load(tmp_path, frozen=False)(input_ids=tokens()).logits
+    assert 0 < relative_error(expected, model(input_ids=tokens()).logits) < 0.2
+    assert relative_error(served_logits(auto_class(family), tmp_path), expected) < 0.002
+    if family == "qwen3_5":
+        assert_identical(served_logits(transformers.AutoModelForCausalLM, tmp_path), expected)
+
+
+def test_a_multimodal_model_with_scales_that_bf16_cannot_hold_runs(tmp_path):
+    model = torchfp8.convert_to_float8(tiny("llava").requires_grad_(False), store_frozen=True)
+    export(model, tmp_path, scheme="row")
+    expected = torchfp8.convert_from_float8(model)(input_ids=tokens()).logits
+    assert relative_error(served_logits(auto_class("llava"), tmp_path), expected) < 0.02
+
+
+@pytest.mark.parametrize("scheme", RECIPES)
+def test_whole_stacks_are_fp8_on_request_and_then_stay_so(scheme, tmp_path):
+    model = tiny("gpt_oss")
+    with pytest.warns(UserWarning, match="stacked_experts=True"):
+        export(model, tmp_path / "default", scheme=scheme)
+    export(model, tmp_path / "a", scheme=scheme, stacked_experts=True)
+    assert expert_dtypes(tmp_path / "default") == {torch.bfloat16}
+    assert expert_dtypes(tmp_path / "a") == {torch.float8_e4m3fn}
+    loaded = load(tmp_path / "a")
+    torchfp8.convert_to_float8(
+        model.requires_grad_(False), RECIPES[scheme], experts=True, store_frozen=True
+    )
+    assert_identical(loaded(tokens()).logits, model(tokens()).logits)
+    export(loaded, tmp_path / "b", scheme=scheme)
+    assert_identical(as_bytes(tmp_path / "b"), as_bytes(tmp_path / "a"))
+
+
+@pytest.mark.parametrize("family", ["llama4_text", "qwen3_5_moe"])
+def test_the_command_parts_whole_stacks_as_export_does(family, tmp_path):
+    (model := tiny(family)).save_pretrained(tmp_path / "source", save_original_format=False)
+    export(model, tmp_path / "a", scheme="row")
+    assert main(["export", str(tmp_path / "source"), str(tmp_path / "b"), "--scheme", "row"]) == 0
+    assert expert_dtypes(tmp_path / "b") == {torch.float8_e4m3fn}
+    assert_identical(as_bytes(tmp_path / "b"), as_bytes(tmp_path / "a"))
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "choice"),
+    [
+        ("mixtral", "block", {"experts": True, "skip": "experts"}),
+        ("qwen3_moe", "row", {"experts": False}),
+        ("llama4_text", "row", {"experts": False}),
+    ],
+)
+def test_skipped_experts_stay_in_high_precision(family, scheme, choice, tmp_path):
+    model = torchfp8.convert_to_float8(tiny(family), RECIPES[scheme], **choice)
+    export(model, tmp_path / "a", scheme=scheme)
+    assert expert_dtypes(tmp_path / "a") == {torch.bfloat16}
+    assert_identical((loaded := load(tmp_path / "a"))(tokens()).logits, model(tokens()).logits)
+    export(loaded, tmp_path / "b", scheme=scheme)
+    assert_identical(as_bytes(tmp_path / "b"), as_bytes(tmp_path / "a"))
+    expected = torchfp8.convert_from_float8(loaded)(tokens()).logits
+    assert relative_error(served_logits(auto_class(family), tmp_path / "a"), expected) < 0.002
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme"), [("qwen3_moe", "block"), ("llama4_text", "row"), ("mixtral", "mx")]
+)
+def test_lora_on_stored_experts_reaches_the_export_whole(family, scheme, tmp_path):
+    pytest.importorskip("peft")
+    export(tiny(family), tmp_path / "base", scheme=scheme)
+    adapted = []
+    for frozen in (True, False):
+        base = load(tmp_path / "base", frozen=frozen)
+        torch.manual_seed(0)
+        adapted.append(with_lora(base, target_modules=[], target_parameters=STACKS, lora_alpha=2))
+    export(adapted[0], tmp_path / "tuned", scheme=scheme)
+    before, got = (load(tmp_path / name).state_dict() for name in ("base", "tuned"))
+    merged = adapted[1].merge_and_unload().state_dict()
+    for key in [key for key in merged if ".experts." in key]:
+        change, seen = ((x[key].float() - before[key].float()).flatten() for x in (merged, got))
+        assert 0 < change.norm() < 0.05 * before[key].float().norm()  # Under a step of FP8.
+        assert (seen @ change / (change @ change)).item() == pytest.approx(1, abs=0.05)
+
+
+def test_mx_has_the_keys_that_vllm_registers(tmp_path):
+    for _ in range(2):
+        export(tiny("llava"), tmp_path, scheme="mx", overwrite=True)
+    tensors, settings = tensors_in(tmp_path), json.loads((tmp_path / "config.json").read_text())
+    expected = load(tmp_path).state_dict()
+    weights = [key for key, x in tensors.items() if x.dtype == torch.float8_e4m3fn]
+    assert {key for key in tensors if "_scale" in key} == {f"{key}_scale" for key in weights}
+    theirs = tensors_in(tmp_path, settings["transformers_weights"])
+    assert_identical(
+        [tensors[f"{x}_scale"] for x in weights], [theirs[f"{x}_scale_inv"] for x in weights]
+    )
+    assert not [key for key in weights if "vision_tower" in key]
+    assert "lm_head" in settings["quantization_config"]["ignored_layers"]
+    transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    with pytest.raises(KeyError):  # It has forgotten its index, and must not drop the scales.
+        auto_class("llava").from_pretrained(tmp_path)
+    assert_identical(load(tmp_path).state_dict(), expected)
+    export(tiny(), tmp_path, overwrite=True)
+    assert len(list(tmp_path.iterdir())) == 4

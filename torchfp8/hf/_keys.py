@@ -1,0 +1,95 @@
+"""Which of a model's tensors each key of a checkpoint belongs to."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from torchfp8._conversion.roles import Role
+from torchfp8._conversion.sites import sites
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+# A model holds experts as stacks, and most checkpoints one by one. For each name of an expert's
+# matrix: its stack, and its place among that expert's rows.
+EXPERT_PARTS = {
+    "gate_proj": ("gate_up_proj", 0),
+    "up_proj": ("gate_up_proj", 1),
+    "down_proj": ("down_proj", 0),
+}
+_PARTS = EXPERT_PARTS | dict(zip(("w1", "w3", "w2"), EXPERT_PARTS.values(), strict=True))
+_PART = re.compile(rf"(.+)\.(\d+)\.({'|'.join(_PARTS)})\.weight")
+
+
+class Keys:
+    """
+    Attributes:
+        names: For each key, the tensor that it is loaded into, or else itself.
+        unbuilt: The keys that the model has no tensor for, such as scales and a draft layer's.
+        stacks: By name, the sites of the model's experts.
+        parts: For each stack that the checkpoint has one by one, the keys in the order of its rows.
+        whole: For each key that is a whole stack, whether it is [experts, in, out].
+    """
+
+    def __init__(self, skeleton: PreTrainedModel, shapes: Shapes) -> None:
+        own, transforms = skeleton.state_dict(), get_model_conversion_mapping(skeleton)
+        renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
+        converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+
+        def name_of(key: str) -> str:
+            prefix = skeleton.base_model_prefix
+            name, _ = loading.rename_source_key(key, renamings, converters, prefix, own)
+            return name if name in own else key
+
+        self.names = {key: name_of(key) for key in shapes}
+        self.stacks = {site.name: site for site in sites(skeleton) if site.role is Role.EXPERT}
+        found: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)
+        for match in filter(None, map(_PART.fullmatch, shapes)):
+            (stack, place), name = _PARTS[match[3]], self.names[match[0]]
+            name = name if name in own else name_of(f"{match[1]}.{stack}")  # As Llama 4's.
+            if name in self.stacks:
+                found[name][int(match[2]), place] = match[0]
+        self.parts = {x: keys for x in found if (keys := self._in_order(x, found[x], shapes))}
+        self.names |= {key: name for name, keys in self.parts.items() for key in keys}
+        self.unbuilt = {key for key, name in self.names.items() if name not in own}
+
+        whole = {
+            key: name
+            for key, name in self.names.items()
+            if name in self.stacks and sorted(shapes[key]) == sorted(own[name].shape)
+        }
+        # A square stack does not show how it lies, but it lies as the others do.
+        is_turned = any(shapes[key] != own[name].shape for key, name in whole.items())
+        self.whole = {key: self.stacks[name].transposed != is_turned for key, name in whole.items()}
+        steps = [step for converter in converters for step in converter.operations]
+        #: Whether the family's published stacks are the transposes of the model's.
+        self.is_published_turned = any(isinstance(step, loading.Transpose) for step in steps)
+
+    def _in_order(self, name: str, keys: dict[tuple[int, int], str], shapes: Shapes) -> list[str]:
+        """Empty unless the stack is just these matrices, one below the other."""
+        site, places = self.stacks[name], {place for _, place in keys}
+        count, rows, columns = site.shape
+        if missing := set(itertools.product(range(count), places)) - keys.keys():
+            raise ValueError(
+                f"the checkpoint lacks a matrix of expert {min(missing)[0]} of {name}."
+            )
+        fits = all(shapes[key] == (rows // len(places), columns) for key in keys.values())
+        is_plain = getattr(site.module, "is_concatenated", True) and len(keys) == count * len(
+            places
+        )
+        return [key for _, key in sorted(keys.items())] if fits and is_plain else []
+
+
+def as_saved(skeleton: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """As `save_pretrained` names and splits them."""
+    # Without these, revert_weight_conversion walks the whole model for them in each call.
+    if "_weight_conversions" not in vars(skeleton):
+        mapping = get_model_conversion_mapping(skeleton, add_legacy=False)
+        kept = [each for each in mapping if not isinstance(each, loading.PrefixChange)]
+        vars(skeleton)["_weight_conversions"] = kept
+    return loading.revert_weight_conversion(skeleton, tensors)
