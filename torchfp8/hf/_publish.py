@@ -92,7 +92,8 @@ class ShardWriter:
         return names, stem + _FIRST_INDEX
 
     def _index(self, index: str, names: list[str], digest: str | None) -> dict[str, object]:
-        files, total = {}, 0
+        files: dict[str, str] = {}
+        total = 0
         for name, (only_in, sizes) in zip(names, self._written, strict=True):
             if only_in in (None, index):
                 files |= dict.fromkeys(sizes, name)
