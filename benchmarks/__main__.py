@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    checkpoints,
     decoder,
     experts,
     finetuning,
@@ -50,6 +51,7 @@ SECTIONS = {
     "decoder": decoder.decoder,
     "traffic": traffic.traffic,
     "any-machine": portable.any_machine,
+    "checkpoints": checkpoints.checkpoints,
     "pretrained": pretrained.pretrained,
     "finetuning": finetuning.finetuning,
 }
@@ -62,6 +64,7 @@ SECTIONS_WITHOUT_CEILINGS = {
     "experts",
     "decoder",
     "traffic",
+    "checkpoints",
     *DOWNLOADING,
 }
 PEERS = (*PACKAGES, kernels.TORCH_GEMM, grouped_gemm.TORCH)

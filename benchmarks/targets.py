@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 import torch
 
-from benchmarks import decoder, experts, finetuning, kernels, layers, portable
+from benchmarks import checkpoints, decoder, experts, finetuning, kernels, layers, portable
 from benchmarks.measure import Measurement
 from benchmarks.rivals import OURS, TORCHAO, Rival
 from benchmarks.settings import Settings
@@ -169,6 +169,10 @@ def targets(measurements: list[Measurement], settings: Settings) -> Iterator[Tar
         yield from expert_targets(results)
     if results.rows(portable.QUANTIZE):
         yield from any_machine_targets(results)
+    if results.rows(checkpoints.MEMORY):
+        for name in (checkpoints.LOAD, checkpoints.TRAIN):
+            ratio = results.ratio(checkpoints.MEMORY, name, checkpoints.BF16)
+            yield Target(ANY_MACHINE, f"FP8 mixture, {name}: peak over bf16", ratio, at_most=0.6)
     if results.rows(finetuning.STEP) and settings.device.type == "cpu":
         ours = Rival(OURS, settings.recipes[0])
         what = f"Fine-tuning, {ours.name}: tokens/s over {Rival().name}"
