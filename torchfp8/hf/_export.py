@@ -59,7 +59,7 @@ def export(
     """
     scaling, inner = scheme_called(scheme).scaling, _pretrained_in(model)
     if stacked_experts is None:
-        stacked_experts = scaling in vars(inner).get(STACKED, ())
+        stacked_experts = scaling.text in vars(inner).get(STACKED, ())
     job = Export(inner, scheme, stacked_experts)
     if job.is_sharded:
         _publish_from_first_rank(job, directory, overwrite)

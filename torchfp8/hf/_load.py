@@ -71,7 +71,7 @@ def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained:
 
     dtype, keys = _dtype_for(asked, config), Keys(skeleton, shards.shapes)
     reader = _Reader(shards, keys, scalings, dtype)
-    state = {k: x if frozen or k in keys.unbuilt else values_of(x) for k, x in reader.tensors()}
+    state = {key: x if frozen else values_of(x) for key, x in reader.tensors()}
     unbuilt = {key: x for key, x in state.items() if key in keys.unbuilt}
     cls: Any = type(skeleton)
     model, info = cls.from_pretrained(
@@ -86,7 +86,7 @@ def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained:
     if unbuilt:
         vars(model)[UNBUILT] = unbuilt
     if shards.fp8 & keys.whole.keys():
-        vars(model)[STACKED] = scalings
+        vars(model)[STACKED] = [each.text for each in scalings]
     if frozen:
         _convert_stored(model, {keys.names[key] for key in shards.fp8 - keys.unbuilt})
     if (directory / _files.ADAPTER_CONFIG).is_file():  # As from_pretrained does.

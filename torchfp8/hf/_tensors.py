@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from torchfp8._conversion.names import without_torch_wrappers
 from torchfp8._nn.projection import is_dtensor
+from torchfp8._tensor.float8_tensor import is_stored
 from torchfp8._tensor.stored import stored_in
 
 
@@ -82,15 +83,26 @@ def _merged(adapted: nn.Module) -> nn.Module:
     layer: Any = _whole_copy(adapted)
     while _adapts(layer):
         is_on = not layer.disable_adapters
-        # A ParamWrapper's own method would not undo a merge of adapters that are switched off.
-        if hasattr(type(layer), "unload_and_optionally_merge_module") and not hasattr(
-            type(layer), "get_param"
-        ):
+        is_on_parameter = hasattr(type(layer), "get_param")  # A ParamWrapper, as of experts.
+        if hasattr(type(layer), "unload_and_optionally_merge_module") and not is_on_parameter:
             layer = layer.unload_and_optionally_merge_module(is_on, False, None)
             continue
-        if is_on and not layer.merged:
+        if is_on and not layer.merged and is_on_parameter and is_stored(layer.get_param()):
+            _merge_beside_bytes(layer)
+        elif is_on and not layer.merged:
             layer.merge()
         elif layer.merged and not is_on:
             layer.unmerge()
         layer = layer.base_layer
     return layer
+
+
+def _merge_beside_bytes(wrapper: Any) -> None:
+    """As a write would, without the many copies of a whole stack that its checks take."""
+    parameters, name = wrapper.get_base_layer()._parameters, wrapper.parameter_name
+    stored = parameters[name]
+    parameters[name] = values = nn.Parameter(stored.in_high_precision(), False)
+    wrapper.merge()
+    if not values.equal(stored):
+        stored.writes.matrix = stored.form.matrix_of(values.detach())
+    parameters[name] = stored
