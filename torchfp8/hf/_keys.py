@@ -27,7 +27,8 @@ _PART = re.compile(rf"(.+)\.(\d+)\.({'|'.join(_PARTS)})\.weight")
 
 
 class Keys:
-    """
+    """What a checkpoint's names and shapes show, before any tensor is read.
+
     Attributes:
         names: For each key, the tensor that it is loaded into, or else itself.
         unbuilt: The keys that the model has no tensor for, such as scales and a draft layer's.
@@ -79,10 +80,9 @@ class Keys:
                 f"the checkpoint lacks a matrix of expert {min(missing)[0]} of {name}."
             )
         fits = all(shapes[key] == (rows // len(places), columns) for key in keys.values())
-        is_plain = getattr(site.module, "is_concatenated", True) and len(keys) == count * len(
-            places
-        )
-        return [key for _, key in sorted(keys.items())] if fits and is_plain else []
+        is_plain = fits and getattr(site.module, "is_concatenated", True)
+        is_all = len(keys) == count * len(places)
+        return [key for _, key in sorted(keys.items())] if is_plain and is_all else []
 
 
 def as_saved(skeleton: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
