@@ -2,6 +2,7 @@
 its attention and experts.
 """
 
+import ctypes
 import multiprocessing
 import re
 import tempfile
@@ -19,6 +20,8 @@ from benchmarks.settings import Settings
 
 MEMORY = "FP8 checkpoint, peak resident memory"
 RANK, TOKENS = 4, 256
+LAYERS = {"small": 8, "full": 32}
+M_MMAP_THRESHOLD = -3
 BF16, LOAD, TRAIN = "the weights in bf16", "load", f"LoRA of rank {RANK}"
 
 
@@ -47,8 +50,13 @@ def resident(field: str) -> int:
     return 1024 * int(kilobytes)
 
 
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks of under 32 MiB. These stacks are that small, and real ones not."""
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**16)
+
+
 def peaks(folder: Path) -> tuple[int, int]:
-    """The process's growth by the end of `load`, and of two steps. It counts what glibc keeps."""
+    """The process's growth by the end of `load`, and of two steps."""
     import peft
 
     Path("/proc/self/clear_refs").write_text("5")  # It resets VmHWM.
@@ -70,8 +78,12 @@ def peaks(folder: Path) -> tuple[int, int]:
 def checkpoints(settings: Settings, _: Ceilings | None) -> Iterator[Measurement]:
     """With Qwen3-30B-A3B's widths, on the CPU. A tiny model goes first, for the imports' sake."""
     tiny = 128, 128, 1
-    sizes = tiny if settings.size == "smoke" else (QWEN3.dim, QWEN3.hidden_dim, 8)
-    fresh_process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    sizes = (
+        tiny if settings.size == "smoke" else (QWEN3.dim, QWEN3.hidden_dim, LAYERS[settings.size])
+    )
+    fresh_process = ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), return_freed_memory
+    )
     with tempfile.TemporaryDirectory() as root, fresh_process:
         folders = Path(root, "tiny"), Path(root, "mixture")
         write_mixture(folders[0], *tiny)
