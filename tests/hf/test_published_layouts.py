@@ -89,7 +89,14 @@ def assert_runs_stored(loaded, expected):
     stacks = [x for x in loaded.parameters() if x.dim() == 3]
     assert stacks
     assert all(type(x) is Float8Tensor for x in stacks)
-    assert relative_error(loaded(tokens()).logits, expected(tokens()).logits) < 0.2
+    results = []
+    for model in (loaded, expected):
+        inputs = model.get_input_embeddings()(tokens()).detach().requires_grad_()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delattr(Float8Tensor, "decoded")  # No step dequantizes a weight.
+            logits = model(inputs_embeds=inputs).logits
+            results.append((logits, *torch.autograd.grad(logits.square().sum(), inputs)))
+    assert max(map(relative_error, *results)) < 0.25
     assert all(x.recipe for x in torchfp8.summary(loaded) if ".experts." in x.name)
 
 

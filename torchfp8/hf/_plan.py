@@ -19,7 +19,7 @@ from torchfp8.hf._files import INDEX
 from torchfp8.hf._keys import EXPERT_PARTS, Keys, Shapes, as_saved
 from torchfp8.hf._publish import TRANSFORMERS_INDEX, ShardWriter
 
-# Siblings that vLLM and SGLang multiply as one matrix. All of them are quantized, or none.
+# Siblings that vLLM multiplies as one matrix. All of them are quantized, or none.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
