@@ -48,6 +48,7 @@ def convert_back(model: nn.Module) -> None:
     _parallel.check_restorable(model, converted)
     storing.check_memory({}, converted)
     _restore(model, converted)
+    storing.restore_unbuilt(model)
     sharing.remove(model)
     fusion.unfuse(model)
     expert_lora.refresh(model)

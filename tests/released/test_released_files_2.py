@@ -8,7 +8,6 @@ import pytest
 import released_models as models
 import torch
 from released_models import FILES_2, batch, step
-from support import relative_error
 from test_released_files import DELAYED, assert_close, pickled
 
 import torchfp8
@@ -31,7 +30,7 @@ def test_a_model_computes_what_it_did_and_converts_back(name, copied):
     gradients = {key: x.grad for key, x in model.named_parameters()}
     if name == "experts":  # Their fused gate now saves FP8, and applies the routing weights.
         for key, old in expected["gradients"].items():
-            assert old is None or relative_error(gradients[key], old) < 0.1
+            assert old is None or (gradients[key] - old).norm() < 0.1 * old.norm() + 1e-9
     else:
         assert_close(gradients, expected["gradients"])
     summary = torchfp8.summary(model)

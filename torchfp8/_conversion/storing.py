@@ -15,7 +15,11 @@ from torchfp8._scaling import Scaling, is_mx
 from torchfp8._tensor import stored as stored_tensors
 from torchfp8._tensor.float8_tensor import Float8Tensor
 from torchfp8._tensor.form import Form
+from torchfp8._tensor.wrapper import values_of
 from torchfp8._torch_compat import is_fsdp_managed
+
+#: Where a model keeps its checkpoint's tensors that transformers built nothing for.
+UNBUILT = "_float8_unbuilt"
 
 
 def stored_weight(site: Site) -> Float8Tensor | None:
@@ -79,6 +83,12 @@ def restore(site: Site) -> None:
     site.state.why_not_stored = None
     if (stored := stored_weight(site)) is not None:
         replace_frozen(site.module, site.parameter, stored.in_high_precision())
+
+
+def restore_unbuilt(model: nn.Module) -> None:
+    for module in model.modules():
+        if unbuilt := vars(module).get(UNBUILT):
+            vars(module)[UNBUILT] = {key: values_of(x) for key, x in unbuilt.items()}
 
 
 def weight_scaling(site: Site, gemm_name: str, gemm: Gemm) -> Scaling:

@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from torchfp8._conversion import classes
 from torchfp8._conversion.names import without_wrappers
 from torchfp8._conversion.sites import sites
+from torchfp8._conversion.storing import UNBUILT
 from torchfp8._nn.projection import is_dtensor
 from torchfp8._scaling import Scaling
 from torchfp8.hf import _tensors
@@ -24,9 +25,7 @@ from torchfp8.hf._plan import Plan
 from torchfp8.hf._publish import ShardWriter, publish
 from torchfp8.hf._skeleton import skeleton_of
 
-# Where a model keeps its checkpoint's tensors that transformers built nothing for.
-UNBUILT = "_float8_unbuilt"
-# Where it keeps its checkpoint's scalings, if that held experts as whole FP8 stacks.
+# Where a model keeps its checkpoint's scalings, if that held experts as whole FP8 stacks.
 STACKED = "_float8_stacked"
 
 

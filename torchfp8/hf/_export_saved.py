@@ -12,8 +12,9 @@ from pathlib import Path
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
+from torchfp8._conversion.storing import UNBUILT
 from torchfp8.hf import _files
-from torchfp8.hf._export import UNBUILT, Export, check_unquantized
+from torchfp8.hf._export import Export, check_unquantized
 from torchfp8.hf._files import ADAPTER_CONFIG, CONFIG, INDEX, PathLike
 from torchfp8.hf._keys import Keys
 from torchfp8.hf._plan import Plan

@@ -15,13 +15,14 @@ from torchfp8._conversion import storing
 from torchfp8._conversion.roles import Role
 from torchfp8._conversion.selection import default_exclusion, obstacle
 from torchfp8._conversion.sites import sites
+from torchfp8._conversion.storing import UNBUILT
 from torchfp8._convert import convert_to_float8
 from torchfp8._nn.stored import replace_frozen
 from torchfp8._scaling import Scaling
 from torchfp8._tensor.float8_tensor import DTYPES
 from torchfp8._tensor.wrapper import Wrapper, values_of
 from torchfp8.hf import _files, _formats, _layouts
-from torchfp8.hf._export import STACKED, UNBUILT
+from torchfp8.hf._export import STACKED
 from torchfp8.hf._files import PathLike
 from torchfp8.hf._keys import Keys
 from torchfp8.hf._skeleton import saved_skeleton
