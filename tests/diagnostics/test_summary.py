@@ -1,3 +1,6 @@
+import itertools
+import random
+
 import pytest
 import torch
 from support import converted_copy, mlp
@@ -25,6 +28,38 @@ def test_the_table():
         "head   Linear  8x32   -                   -      skipped: a dimension is under 16",
         "1 of 2 converted; 75.0% of 1,024 matrix weights in FP8",
     ]
+
+
+def names_in(row):
+    """Those that a printed row stands for."""
+    choices = []
+    for part in row.split()[0].split("."):
+        spans = [span.split("-") for span in part.strip("{}").split(",")]
+        is_joined = part.startswith("{")
+        choices.append(
+            [str(i) for x in spans for i in range(int(x[0]), int(x[-1]) + 1)]
+            if is_joined
+            else [part]
+        )
+    return [".".join(parts) for parts in itertools.product(*choices)]
+
+
+def test_like_layers_share_a_row_and_each_layer_is_in_the_row_that_describes_it():
+    def grid(*sides):
+        return nn.ModuleList(grid(*sides[1:]) for _ in range(sides[0])) if sides else mlp("meta")
+
+    summary = torchfp8.summary(converted_copy(grid(12), skip="3.2"))
+    rows = str(summary).splitlines()[1:-1]
+    assert [row.split()[0] for row in rows] == ["{0-11}.0", "{0-2,4-11}.2", "3.2"]
+    assert len(summary) == 24
+
+    for seed in range(5):
+        names = [record.name for record in torchfp8.summary(grid(4, 11))]
+        chosen = random.Random(seed).sample(names, 70 + 4 * seed)
+        model = converted_copy(grid(4, 11), filter_fn=lambda _, name: name in chosen)  # noqa: B023
+        rows = str(torchfp8.summary(model)).splitlines()[1:-1]
+        shown = [(name, "skipped" not in row) for row in rows for name in names_in(row)]
+        assert sorted(shown) == sorted((name, name in chosen) for name in names)
 
 
 def test_differing_routes_and_the_gather_are_shown(monkeypatch):

@@ -15,7 +15,7 @@ from torchfp8._conversion.sites import Site, sites
 from torchfp8._diagnostics.fused import FusionRecord, fusion_lines, fusion_records, sharing_parents
 from torchfp8._diagnostics.notes import notes_by_site
 from torchfp8._diagnostics.runs import have_run
-from torchfp8._diagnostics.table import display_name, format_table, some_names
+from torchfp8._diagnostics.table import display_name, format_table, grouped, some_names
 from torchfp8._native import _C
 from torchfp8._recipe import GEMM_NAMES, Gemm, fp8_gemms
 
@@ -62,7 +62,7 @@ class LayerRecord:
 
 @dataclass(frozen=True, repr=False)
 class Summary(Sequence[LayerRecord]):
-    """A sequence of records that prints as a table. The counts are of weight elements."""
+    """A record for each layer. Printed, like layers share a row. Counts are of weight elements."""
 
     records: tuple[LayerRecord, ...]
     fp8_weights: int
@@ -81,8 +81,8 @@ class Summary(Sequence[LayerRecord]):
         return self.records[index]
 
     def __repr__(self) -> str:
-        table = format_table(("layer", "kind", "shape", "recipe", "route", "note"), map(_row, self))
-        lines = [table, *fusion_lines(self.fusions)]
+        header = ("layer", "kind", "shape", "recipe", "route", "note")
+        lines = [format_table(header, grouped(map(_row, self))), *fusion_lines(self.fusions)]
         if idle := [record.name for record in self if record.converted and record.ran is False]:
             lines.append(f"Converted, but never ran in FP8: {some_names(idle)}")
         has_run = any(record.ran for record in self)
