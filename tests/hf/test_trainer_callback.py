@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchfp8
 
@@ -90,7 +91,8 @@ def test_a_checkpoint_without_histories_warns_and_drifts(device, tmp_path):
 
 
 def test_it_converts_before_training_and_reports(device, tmp_path, capsys):
-    callback = fp8("rowwise", skip=["k_proj"], monitor_every=2)
+    # A monitored step runs a fused block's layers one by one, which rounds differently.
+    callback = fp8("rowwise", skip=["k_proj"], fuse=False, monitor_every=2)
     watched = trainer(tmp_path, device, callback, save_strategy="no")
     assert sum(record.recipe == "rowwise" for record in torchfp8.summary(watched.model)) == 6
     watched.train()
@@ -100,11 +102,116 @@ def test_it_converts_before_training_and_reports(device, tmp_path, capsys):
     assert [each["step"] for each in logged] == [2, 4]
     assert len(callback.report) == 6 * 3
 
-    callback = fp8("rowwise", skip=["k_proj"], log_summary=False)
+    callback = fp8("rowwise", skip=["k_proj"], fuse=False, log_summary=False)
     quiet = trainer(tmp_path, device, callback, save_strategy="no")
     quiet.train()
     assert "FP8" not in capsys.readouterr().out
     assert are_same(quiet.model, watched.model)
+
+
+def test_a_7b_models_summary_fits_a_screen():
+    peft = pytest.importorskip("peft")
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig())
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    summary = torchfp8.summary(torchfp8.convert_to_float8(model))
+    assert len(summary) == 32 * 7 * 3 + 1
+    assert len(str(summary).splitlines()) <= 30
+
+
+class Logger(transformers.TrainerCallback):
+    def __init__(self):
+        self.entries = []
+
+    def on_log(self, args, state, control, model, logs, **kwargs):
+        self.entries.append({**logs, "step": state.global_step})
+
+
+def test_monitored_figures_reach_the_loggers_and_displace_no_loss(tmp_path, capsys):
+    callback, logger = fp8("rowwise", monitor_every=2), Logger()
+    watched = trainer(tmp_path, "cpu", logger, callback, save_strategy="no", logging_steps=4)
+    watched.train()
+    key = "fp8/model.layers.0.mlp.up_proj/effect"
+    for entries in (logger.entries, watched.state.log_history):
+        assert [each["step"] for each in entries if "loss" in each] == [4]
+        figures = {each["step"]: each[key] for each in entries if key in each}
+        assert list(figures) == [2, 4]
+        assert figures[4] == callback.report.as_dict()[key]
+    assert key not in capsys.readouterr().out
+
+
+class Results(TorchDispatchMode):
+    """Lists the device, dtype and shape of each plain tensor that an operator returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if torchfp8.Float8Tensor in types:
+            return NotImplemented
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.seen.add((result.device.type, result.dtype, tuple(result.shape)))
+        return result
+
+
+def evaluation(trainer):
+    """Its loss, and whether it made logits."""
+    with Results() as results:
+        loss = trainer.evaluate(ROWS)["eval_loss"]
+    return loss, any(shape == (8, 12, 64) for *_, shape in results.seen)
+
+
+@pytest.mark.parametrize("by_callback", [True, False])
+def test_only_an_evaluation_that_reads_logits_makes_them(device, tmp_path, by_callback):
+    model = llama() if by_callback else torchfp8.convert_to_float8(llama(), fuse_loss=True)
+    arguments = transformers.TrainingArguments(**settings(tmp_path, device))
+    callbacks = [fp8(None, fuse_loss=True)] if by_callback else []
+    fused = transformers.Trainer(model, arguments, callbacks=callbacks)
+    loss, made_logits = evaluation(fused)
+    assert not made_logits
+    assert fused.predict(ROWS).predictions.shape == (8, 12, 64)
+    tokens = torch.tensor(TOKENS, device=device)
+    assert model.eval()(tokens, labels=tokens).logits is not None
+    fused.compute_metrics = lambda given: {"largest": given.predictions.max()}
+    assert evaluation(fused) == (pytest.approx(loss, rel=1e-5), True)
+
+
+def test_a_trainer_with_its_own_loss_keeps_its_logits_in_evaluation(tmp_path):
+    class OwnLoss(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **_):
+            outputs = model(**inputs)
+            return outputs.logits.square().mean(), outputs
+
+    arguments = transformers.TrainingArguments(**settings(tmp_path, "cpu"))
+    assert evaluation(OwnLoss(llama(), arguments, callbacks=[fp8(fuse_loss=True)]))[1]
+    smoothed = trainer(tmp_path, "cpu", fp8(fuse_loss=True), label_smoothing_factor=0.1)
+    assert evaluation(smoothed)[1]
+
+
+@pytest.mark.parametrize("way", ["model", "model_init"])
+def test_the_device_never_holds_a_stored_weight_in_high_precision(tmp_path, monkeypatch, way):
+    peft = pytest.importorskip("peft")
+
+    arguments = transformers.TrainingArguments(**settings(tmp_path, "cpu"))
+    monkeypatch.setattr(type(arguments), "device", torch.device("meta"))
+
+    def adapted():
+        return peft.get_peft_model(llama().bfloat16(), peft.LoraConfig(target_modules="all-linear"))
+
+    def moved(callback):
+        """The sizes of the elements of the MLP's weights, as they reach the device."""
+        model = {way: adapted() if way == "model" else adapted}
+        with Results() as results:
+            made = transformers.Trainer(args=arguments, callbacks=[callback], **model)
+        assert all(x.is_meta for x in made.model.parameters())
+        return {
+            dtype.itemsize for at, dtype, shape in results.seen if (at, shape) == ("meta", (48, 32))
+        }
+
+    assert moved(fp8("rowwise", store_frozen=True)) == {1}
+    assert moved(fp8("rowwise")) == {2}
 
 
 def test_each_model_that_model_init_makes_is_converted_before_it_is_wrapped(device, tmp_path):
@@ -146,7 +253,8 @@ def test_bad_arguments_are_refused_at_once():
         fp8("row")
 
 
-def test_sft_with_lora_resumes_identically(device, tmp_path):
+@pytest.mark.parametrize("store_frozen", [False, True])
+def test_sft_with_lora_resumes_identically(device, tmp_path, store_frozen):
     trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
     words = pytest.importorskip("tokenizers").models.WordLevel({f"w{i}": i for i in range(64)})
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -162,7 +270,7 @@ def test_sft_with_lora_resumes_identically(device, tmp_path):
             train_dataset=datasets.Dataset.from_dict({"input_ids": TOKENS}),
             processing_class=tokenizer,
             peft_config=peft.LoraConfig(r=16, target_modules="all-linear"),
-            callbacks=[fp8()],
+            callbacks=[fp8(store_frozen=store_frozen)],
         )
         sft.train(resume_from_checkpoint=checkpoint)
         return sft.model

@@ -5,9 +5,9 @@ import inspect
 import sys
 import types
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -32,6 +32,8 @@ class FusedLoss(nn.Module):
     lm_head: nn.Linear
     #: Whether its latest training call with labels did so, and whether one has been compiled to.
     _float8_loss_ran = _float8_loss_traced = False
+    #: Whether its caller reads no logits in evaluation either.
+    _float8_loss_only = False
 
 
 def plan(model: nn.Module, warnings: list[str]) -> list[nn.Module]:
@@ -79,6 +81,38 @@ def heads(model: nn.Module) -> dict[object, bool]:
 def forget_runs(model: nn.Module) -> None:
     for module in fused_in(model):
         vars(module).pop("_float8_loss_ran", None)
+
+
+def spare_logits_in_evaluation(trainer: Any) -> None:
+    """No event tells a callback whether an evaluation wants logits, but `prediction_step` is told.
+
+    A trainer with its own step or loss may read the logits whatever it is told, so it keeps them.
+    """
+    stock = sys.modules["transformers.trainer"].Trainer
+    is_stock = all(
+        getattr(getattr(trainer, name), "__func__", None) is getattr(stock, name)
+        for name in ("prediction_step", "compute_loss")
+    )
+    if is_stock and fused_in(trainer.model):
+        trainer.prediction_step = functools.partial(_prediction_step, trainer.prediction_step)
+
+
+def _prediction_step(
+    step: Callable[..., object],
+    model: nn.Module,
+    inputs: object,
+    prediction_loss_only: bool,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    fused = fused_in(model) if prediction_loss_only else []
+    try:
+        for module in fused:
+            vars(module)["_float8_loss_only"] = True
+        return step(model, inputs, prediction_loss_only, *args, **kwargs)
+    finally:
+        for module in fused:
+            vars(module).pop("_float8_loss_only", None)
 
 
 def _outermost_pretrained(module: nn.Module) -> Iterator[nn.Module]:
@@ -136,7 +170,8 @@ def _fused_class(cls: type[nn.Module]) -> type:
     def forward(self: FusedLoss, *args: object, **kwargs: object) -> object:
         labels = args[position] if len(args) > position else kwargs.get("labels")
         # A wrapper on the instance, such as Accelerate's, still calls this once fusion is off.
-        if self.training and labels is not None and isinstance(self, FusedLoss):
+        can_fuse = labels is not None and isinstance(self, FusedLoss)
+        if can_fuse and (self.training or self._float8_loss_only):
             reason = _call_obstacle(self)
             if not torch.compiler.is_dynamo_compiling():
                 vars(self)["_float8_loss_ran"] = reason is None

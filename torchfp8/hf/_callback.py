@@ -1,6 +1,7 @@
 """FP8 in transformers' Trainer, and in the trainers that derive from it."""
 
 import base64
+import functools
 import inspect
 import io
 import warnings
@@ -8,12 +9,13 @@ import weakref
 import zlib
 from contextlib import ExitStack
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import nn
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_callback import PrinterCallback, ProgressCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from torchfp8._conversion import fused_loss
@@ -41,8 +43,9 @@ class Float8Callback(TrainerCallback):
             Where the loss compares batches, as DPO's and GRPO's do, "rowwise" takes its place.
         log_summary: Whether to print `torchfp8.summary` after the first step.
         monitor_every: Prints `torchfp8.monitor`'s report of every step that is a multiple of this,
-            adds each layer's effect to `state.log_history`, and keeps the last one in `report`.
-        conversion: Any other argument of `convert_to_float8`.
+            logs each layer's effect, and keeps the last report in `report`.
+        conversion: Any other argument of `convert_to_float8`. With `store_frozen=True`, the model
+            is converted before the Trainer moves it to its device.
 
     Example:
         callback = torchfp8.hf.Float8Callback("rowwise", fuse=True)
@@ -68,6 +71,8 @@ class Float8Callback(TrainerCallback):
         self.report: Report | None = None
         self._converted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._monitoring, self._owes_summary = ExitStack(), False
+        if conversion.get("store_frozen"):
+            _store_before_trainers_move_models()
 
     def on_init_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
@@ -75,10 +80,8 @@ class Float8Callback(TrainerCallback):
         trainer = trainer_calling(self)
         self._converted.clear()  # An earlier trainer's model may need another recipe in this one.
         self._convert(_model(given))
-        # No event comes between a later call of `model_init` and the wrapping of its model.
         if trainer is not None and trainer.model_init is not None:
-            make = trainer.call_model_init
-            vars(trainer)["call_model_init"] = lambda *trial: self._convert(make(*trial))
+            self._follow_model_init(trainer)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
@@ -115,7 +118,13 @@ class Float8Callback(TrainerCallback):
         self._owes_summary = False
         if self.report is not None and self._monitors(state.global_step):
             effects = {k: x for k, x in self.report.as_dict().items() if k.endswith("/effect")}
-            state.log_history.append({**effects, "step": state.global_step})
+            logs = {**effects, "epoch": state.epoch or 0.0}
+            state.log_history.append({**logs, "step": state.global_step})
+            # `Trainer.log` would cancel this step's log of the loss, and print every figure.
+            trainer = trainer_calling(self)
+            for each in trainer.callback_handler.callbacks if trainer else ():
+                if type(each) not in (PrinterCallback, ProgressCallback):
+                    each.on_log(args, state, control, logs=dict(logs), **given)
             if state.is_world_process_zero:
                 print(f"FP8 at step {state.global_step}:\n{self.report}", flush=True)
         if control.should_save:
@@ -149,8 +158,37 @@ class Float8Callback(TrainerCallback):
             self._converted.add(model)
         return model
 
+    def _follow_model_init(self, trainer: Trainer) -> None:
+        """No event comes between a call of `model_init` and the moving or wrapping of its model."""
+        make = trainer.call_model_init
+        vars(trainer)["call_model_init"] = lambda *trial: self._convert(make(*trial))
+
     def _monitors(self, step: int) -> bool:
         return self.monitor_every is not None and step % self.monitor_every == 0
+
+
+@functools.cache
+def _store_before_trainers_move_models() -> None:
+    """The Trainer's constructor moves the model before its first event, and has no hook.
+
+    A device that has room only for the stored weights would be full by then. So this wraps the
+    constructor, and does nothing in a trainer that is given no callback with `store_frozen`.
+    """
+    construct = Trainer.__init__
+
+    @functools.wraps(construct)
+    def store_and_construct(trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        names = list(inspect.signature(construct).parameters)[1:]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        for each in given.get("callbacks") or ():
+            if isinstance(each, Float8Callback) and each.conversion.get("store_frozen"):
+                if given.get("model") is None:
+                    each._follow_model_init(trainer)
+                else:
+                    each._convert(given["model"])
+        construct(trainer, *args, **kwargs)
+
+    Trainer.__init__ = store_and_construct  # type: ignore[method-assign, assignment]
 
 
 def _model(given: dict[str, object]) -> nn.Module:
