@@ -19,6 +19,7 @@ from transformers import PreTrainedModel, Trainer, TrainerCallback
 from transformers.trainer import DEFAULT_CALLBACKS
 
 from torchfp8._apply import convert
+from torchfp8._conversion.fused_loss import spare_logits_in_evaluation
 from torchfp8._conversion.names import without_wrappers
 from torchfp8._conversion.plan import usual_recipe
 from torchfp8._conversion.roles import Role
@@ -117,6 +118,7 @@ def _with_subclasses(cls: type) -> Iterator[type]:
 
 def _follow_policy(trainer: Trainer, replaces_tensorwise: bool) -> None:
     policy = cast(nn.Module, trainer.model)
+    spare_logits_in_evaluation(trainer)
     if not (_compares_batches(trainer) and converted_sites(policy)):
         return
     if replaces_tensorwise:
