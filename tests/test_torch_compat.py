@@ -52,6 +52,17 @@ def test_in_function_forward():
         assert not compat.in_function_forward()
 
 
+def test_is_compiler_running():
+    seen = []
+
+    def backend(graph, inputs):
+        seen.append(compat.is_compiler_running())
+        return graph
+
+    torch.compile(torch.sin, backend=backend)(torch.ones(1))
+    assert [*seen, compat.is_compiler_running()] == [True, False]
+
+
 def test_tensor_without_memory():
     class Hollow(torch.Tensor):
         __torch_dispatch__ = classmethod(print)

@@ -69,6 +69,11 @@ def is_tracing_operators() -> bool:
     return torch.jit.is_tracing() or any(torch._C._get_dispatch_mode(key) for key in keys)
 
 
+def is_compiler_running() -> bool:
+    """Also in code that Dynamo itself calls, where `torch.compiler.is_compiling` is false."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def watch_for_writes(x: Tensor) -> bool:
     """Marks x's storage copy-on-write, with no second owner. False if torch did not allocate it.
 
