@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchfp8._tensor.float8_tensor import Float8Tensor, Kind
 from torchfp8._tensor.form import Form
-from torchfp8._torch_compat import backward_pass_id, written_by
+from torchfp8._torch_compat import backward_pass_id, is_compiler_running, written_by
 from torchfp8.distributed._fsdp.shard import WeightShard
 from torchfp8.distributed._parallel_state import state_of_layer
 
@@ -93,9 +93,20 @@ class ShardedWeight(Tensor):
 
     def untyped_storage(self) -> torch.UntypedStorage:
         # FSDP2 compares storages to learn whether the shard is still its padded one.
-        return Tensor.untyped_storage(self.master if type(self.master) is Tensor else self)
+        # Dynamo cannot make a fake of a wrapper that has its inner tensor's storage.
+        is_real = type(self.master) is Tensor and not is_compiler_running()
+        return Tensor.untyped_storage(self.master if is_real else self)
 
     def data_ptr(self) -> int:
+        """A Triton kernel is launched with this, so it is all that shows of FlashOptim's step.
+
+        Ranks must agree on when to measure again. So it counts as a write only where all of them
+        step: the weight has a gradient, and no rank's shard is empty.
+        """
+        state = state_of_layer(self.layer_id)
+        shard = None if state is None else state.shard
+        if shard is not None and shard.sees_every_write and shard.parameter.grad is not None:
+            self._forget_amaxes()
         return self.master.data_ptr()
 
     def tolist(self) -> Any:
@@ -115,6 +126,14 @@ class ShardedWeight(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], int]:
         return ["master"], self.layer_id
+
+    @classmethod
+    def __metadata_guard__(cls, traced_layer_id: int, layer_id: int) -> bool:
+        """Else torchao's optimizers would compile their step again for each layer.
+
+        A compiled write needs no layer: it raises the version in `WeightShard.stamp`.
+        """
+        return True
 
     @staticmethod
     def __tensor_unflatten__(
