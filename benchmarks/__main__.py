@@ -28,6 +28,7 @@ from benchmarks import (
     producers,
     step,
     traffic,
+    whole_run,
 )
 from benchmarks.measure import COMPILED_VERSIONS, Measurement, guarded
 from benchmarks.record import Record
@@ -40,6 +41,8 @@ SECTIONS = {
     "linears": layers.linears,
     "block": layers.block,
     "step": step.step_memory,
+    "whole-run": whole_run.memory,
+    "whole-run-loss": whole_run.loss,
     "sweep": layers.sweep,
     "experts": experts.layer_and_sweep,
     "grouped-gemm": grouped_gemm.backward_products,
@@ -61,6 +64,8 @@ SECTIONS_WITHOUT_CEILINGS = {
     "quantize",
     "transposes",
     "step",
+    "whole-run",
+    "whole-run-loss",
     "experts",
     "decoder",
     "traffic",
@@ -124,7 +129,8 @@ def run_sections(record: Record, sections: list[str]) -> None:
 
 def draw(record: Record) -> None:
     # The plot adds up a table's cases, which suits only costs.
-    costs = [row for row in record.rows if row.table not in (pretrained.KL, pretrained.COSINE)]
+    qualities = (pretrained.KL, pretrained.COSINE, whole_run.LOSS)
+    costs = [row for row in record.rows if row.table not in qualities]
     if find_spec("matplotlib") is None:
         print("Install matplotlib to have the results drawn.", file=sys.stderr)
     elif costs:

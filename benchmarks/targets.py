@@ -7,7 +7,16 @@ from statistics import geometric_mean
 
 import torch
 
-from benchmarks import checkpoints, decoder, experts, finetuning, kernels, layers, portable
+from benchmarks import (
+    checkpoints,
+    decoder,
+    experts,
+    finetuning,
+    kernels,
+    layers,
+    portable,
+    whole_run,
+)
 from benchmarks.measure import Measurement
 from benchmarks.rivals import OURS, TORCHAO, Rival
 from benchmarks.settings import Settings
@@ -155,6 +164,14 @@ def any_machine_targets(results: Results) -> Iterator[Target]:
         yield Target(ANY_MACHINE, f"Ten times the tokens: {what}", ratio, at_most=11)
 
 
+def whole_run_target(results: Results) -> Target:
+    ours, baseline = whole_run.SMALL_STATE.name, whole_run.BASELINE.name
+    checkpointed = [x for x in results.rows(whole_run.PEAK) if x.case == whole_run.CHECKPOINTED]
+    ratio = Results(checkpointed).ratio(whole_run.PEAK, ours, baseline)
+    what = "Llama-3-8B, checkpointed, with AdamWFp8: peak memory over bf16 AdamW's"
+    return Target(ANY_MACHINE, what, ratio, at_most=0.8)
+
+
 def targets(measurements: list[Measurement], settings: Settings) -> Iterator[Target]:
     """Those of the sections that ran."""
     results = Results(measurements)
@@ -173,6 +190,8 @@ def targets(measurements: list[Measurement], settings: Settings) -> Iterator[Tar
         for name in (checkpoints.LOAD, checkpoints.TRAIN):
             ratio = results.ratio(checkpoints.MEMORY, name, checkpoints.BF16)
             yield Target(ANY_MACHINE, f"FP8 mixture, {name}: peak over bf16", ratio, at_most=0.6)
+    if results.rows(whole_run.PEAK):
+        yield whole_run_target(results)
     if results.rows(finetuning.STEP) and settings.device.type == "cpu":
         ours = Rival(OURS, settings.recipes[0])
         what = f"Fine-tuning, {ours.name}: tokens/s over {Rival().name}"
