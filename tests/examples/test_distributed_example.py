@@ -69,4 +69,4 @@ def test_the_documented_collectives_are_the_measured_ones():
 
     measured = rows(torchrun(2, "-m", "benchmarks.collectives"))
     assert len(measured) == 15
-    assert measured == rows((ROOT / "docs/distributed.md").read_text(encoding="utf-8"))
+    assert measured == rows((ROOT / "docs/performance.md").read_text(encoding="utf-8"))

@@ -1,4 +1,4 @@
-"""The advice in docs/recipes.md holds."""
+"""What docs/performance.md says of one layer's error holds."""
 
 import pytest
 
