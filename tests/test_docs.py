@@ -1,4 +1,4 @@
-"""Runs the ```python blocks of each page, in order and in one namespace."""
+"""Runs the ```python blocks of each page, in order and in one namespace, and follows its links."""
 
 import re
 import sys
@@ -51,3 +51,16 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_python_block_is_overlooked(page):
     assert len(snippets(page)) == page.read_text(encoding="utf-8").count("```python")
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

@@ -33,6 +33,7 @@ file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 list(FILTER support_sources EXCLUDE REGEX "/on_[a-z]+\\.cpp$")
 add_library(test_support OBJECT ${support_sources})
 target_compile_options(test_support PRIVATE -O2)
+target_link_libraries(test_support PRIVATE Catch2::Catch2)
 
 # Compiled once for both binaries. Only the code under test needs the sanitizers.
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.cpp)

@@ -1,6 +1,7 @@
 """`hf.load` on the layouts that others publish. Each is written here without torchfp8."""
 
 import json
+import pickle
 import re
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from support import assert_identical, relative_error
 
 import torchfp8
-from torchfp8 import Float8Tensor
+from torchfp8 import Float8Tensor, convert_from_float8
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("compressed_tensors")
@@ -225,6 +226,7 @@ def test_deepseeks_half_block_and_draft_layer(tmp_path):
     assert_exports_the_same(loaded, tensors, tmp_path / "again", "block", but="(q|kv)_a_proj")
     theirs = auto_class("deepseek_v3").from_pretrained(tmp_path / "again")
     assert_identical(theirs.state_dict(), expected.state_dict())
+    assert b"torchfp8" not in pickle.dumps(convert_from_float8(loaded))
 
 
 def test_blocks_that_would_span_two_matrices_give_values_and_a_warning(tmp_path):
