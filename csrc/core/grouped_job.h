@@ -74,8 +74,9 @@ TORCHFP8_INLINE Group group_at(const GroupedQuantizeJob& job, unsigned band) {
   if (index < 0 || index >= job.table.groups) {
     return {.index = kNoGroup};
   }
-  const Group group = job.table[index];
-  return is_in_bounds(job, group, band) ? group : Group{.index = kNoGroup};
+  Group group = job.table[index];
+  group.index = is_in_bounds(job, group, band) ? index : kNoGroup;
+  return group;
 }
 
 // The block of `group` that is the job's block `whole`.

@@ -1,6 +1,6 @@
 // The gate between experts' GEMMs, written straight to each group's casts. A thread block owns
 // 128x128 elements of the result within one group, and a thread a patch of 8x8, which it computes
-// in two turns of four rows. Casts whose tiles span an axis run it twice, first only to measure.
+// a few rows at a time. Casts whose tiles span an axis run it twice, first only to measure.
 //
 // Traffic per hidden element, in bf16: forward reads 4 bytes and writes 1 for each orientation.
 // Backward reads 4 and writes 2 for each. Where gate and up are halves, two blocks read the same
@@ -11,9 +11,6 @@
 
 namespace torchfp8::cuda {
 namespace {
-
-// In bf16, these rows of two blocks are 64 KiB in flight for each SM.
-constexpr int kRowsAtOnce = 4;
 
 // Computes the calling thread's patch, in one direction and for one layout of gate and up.
 template <Dtype kDtype, bool kBackward, bool kInterleaved>
@@ -33,12 +30,6 @@ class PatchGate {
       columns_[0] = hidden_column_;
       columns_[1] = hidden_column_ + width;
     }
-#pragma unroll
-    for (int k = 0; k < kOctetsRead; ++k) {
-      bias_[k] = job.bias == nullptr
-                     ? Octet<kDtype>{}
-                     : Octet<kDtype>::load(job.bias, (2 * width * block.group.index) + columns_[k]);
-    }
   }
 
   __device__ __forceinline__ void compute(Patch<kDtype>& patch) const {
@@ -49,16 +40,23 @@ class PatchGate {
       for (int i = 0; i < kRowsAtOnce; ++i) {
         inputs[i] = load(row_of(first + i));
       }
-      // Registers have no run-time index, so the first turn's rows move down in the second.
+      // Registers have no run-time index, so each turn moves the earlier rows down.
+      constexpr int kEarlier = kOctet - kRowsAtOnce;
+#pragma unroll
+      for (int i = 0; i < kEarlier; ++i) {
+        patch.rows[i] = patch.rows[i + kRowsAtOnce];
+      }
 #pragma unroll
       for (int i = 0; i < kRowsAtOnce; ++i) {
-        patch.rows[i] = patch.rows[i + kRowsAtOnce];
-        patch.rows[i + kRowsAtOnce] = corner_.kept(first + i, result_of(inputs[i], first + i));
+        patch.rows[kEarlier + i] = corner_.kept(first + i, result_of(inputs[i], first + i));
       }
     }
   }
 
  private:
+  // In bf16, four rows of two blocks are 64 KiB in flight for each SM. Backward does more with
+  // each, and four would spill.
+  static constexpr int kRowsAtOnce = kBackward ? 2 : 4;
   // Eight interleaved gradients belong to one octet of the input.
   static constexpr int kOctetsRead = kBackward && kInterleaved ? 1 : 2;
 
@@ -105,8 +103,11 @@ class PatchGate {
                                     : Floats::of(inputs.values[k]);
 #pragma unroll
       for (int j = 0; j < kOctet; ++j) {
-        x[(k * kOctet) + j] = read.at[j] + bias_[k][j];
+        x[(k * kOctet) + j] = read.at[j];
       }
+    }
+    if (job_.bias != nullptr) {
+      add_bias(x);
     }
     float result[kOctet];
     float sum = 0;
@@ -132,6 +133,19 @@ class PatchGate {
     return Octet<kDtype>::from(result);
   }
 
+  // From the L1 cache for each row, since to hold it would spill.
+  __device__ __forceinline__ void add_bias(float (&x)[2 * kOctet]) const {
+    const int64_t first = 2 * job_.hidden_width() * block_.group.index;
+#pragma unroll
+    for (int k = 0; k < kOctetsRead; ++k) {
+      const auto bias = Octet<kDtype>::load(job_.bias, first + columns_[k]);
+#pragma unroll
+      for (int j = 0; j < kOctet; ++j) {
+        x[(k * kOctet) + j] += bias[j];
+      }
+    }
+  }
+
   // Half a warp holds a row of the block. Of two halves, only the gate's counts the hidden values.
   __device__ __forceinline__ void add_row_sum(float own, int i) const {
     float sum = i < corner_.rows && (kInterleaved || !is_second_) ? own : 0.0F;
@@ -151,7 +165,6 @@ class PatchGate {
   int64_t hidden_column_;
   // In backward, whether it writes up's gradient; if interleaved, the hidden octet's second half.
   bool is_second_;
-  Octet<kDtype> bias_[2];
 };
 
 template <Dtype kDtype, bool kBackward>

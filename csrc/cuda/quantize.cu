@@ -33,8 +33,10 @@ __device__ __forceinline__ void normalize(Patch<kDtype>& patch, const QuantizeJo
   }
 }
 
+// Wide or shifted rows would spill the registers that a third block on an SM leaves each thread.
 template <Dtype kDtype, bool kShifted>
-__global__ void __launch_bounds__(kCastThreads, kDtype == Dtype::kFloat32 ? 2 : kCastBlocksPerSm)
+__global__ void __launch_bounds__(kCastThreads,
+                                  kDtype == Dtype::kFloat32 || kShifted ? 2 : kCastBlocksPerSm)
     quantize_kernel(const TORCHFP8_GRID_CONSTANT QuantizeJob job, bool vectorizable,
                     unsigned blocks_across) {
   TORCHFP8_SHARED(CastShared, shared);

@@ -81,7 +81,7 @@ bool add_natively(GemmLibrary library, const Product& product, const Tensor& add
   const Fp8 b = matched_to(product.b, product.a);
   return library(cuda::accumulating(
       cuda::plan_gemm(a.view(), b.view(), nullptr, writable<void>(sum),
-                      checked_dtype(product.out_dtype, "sum"), product.fast_accum),
+                      checked_dtype(sum.scalar_type(), "sum"), product.fast_accum),
       addend.const_data_ptr()));
 }
 
