@@ -257,5 +257,5 @@ def test_stacked_weights_count_towards_the_warning(recwarn):
     model.stack = nn.Parameter(torch.empty(3, 32, 32))
     converted_copy(model, skip="stack")
     assert not recwarn
-    with pytest.warns(UserWarning, match="75% of .* stack: 3-D"):
+    with pytest.warns(UserWarning, match="75% of .* stack: stacks of weights"):
         converted_copy(model)
