@@ -48,8 +48,8 @@ def is_adapter(name: str) -> bool:
 
 
 def _adapter_names() -> set[str]:
-    """The attributes under which PEFT's methods keep their adapters."""
-    names = {"lora_A", "lora_B"}
+    """The attributes under which PEFT's methods and torchtitan keep their adapters."""
+    names = {"lora_A", "lora_B", "lora_a", "lora_b"}
     if (tuners := sys.modules.get("peft.tuners.tuners_utils")) is not None:
         for method in tuners.BaseTunerLayer.__subclasses__():
             names.update(method.adapter_layer_names)
