@@ -136,6 +136,20 @@ class Mlp(nn.Module):
         return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
+class StackedLinear(nn.Linear):
+    """Several projections in one weight, as torchtitan keeps gate and up."""
+
+    def __init__(self, inputs, outputs, stack=2):
+        super().__init__(inputs, stack * outputs, bias=False)
+        self.weight = nn.Parameter(self.weight.detach().unflatten(0, (stack, outputs)))
+
+    def project(self, x, weight):
+        return nn.functional.linear(x, weight.flatten(0, -2))
+
+    def forward(self, x):
+        return self.project(x, self.weight)
+
+
 @torchfp8.allow_shared_casts
 class Qkv(nn.Module):
     def __init__(self, width=32):

@@ -37,8 +37,8 @@ def convert_to_float8(
         recipe: A preset's name or a `Recipe`. The default is "tensorwise".
         filter_fn: Called with each layer that can convert and its name. It replaces the default
             choice, which leaves out vocabulary heads, routers, PEFT adapter matrices, what the
-            model keeps in fp32, and layers with a dimension under 16. Layers that it rejects stay
-            as they are.
+            model keeps in fp32, a diffusion model's embedders, modulation and final projection,
+            and layers with a dimension under 16. Layers that it rejects stay as they are.
         skip: More layers to keep in high precision, or to return to it. Each pattern is a dotted
             part of a name or a glob, such as "k_proj" or "layers.0.*", and must match something.
             False forgets the patterns of earlier calls.

@@ -10,12 +10,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import (
+    StackedLinear,
     assert_fp8_rounding_of,
     assert_identical,
     converted_copy,
     converted_names,
     fp8_linear,
     reasons,
+    results,
 )
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
@@ -129,6 +131,20 @@ def test_a_subclass_that_casts_its_weight_runs_in_fp8(device, x, cls, dtype):
     for each in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
         assert_identical(each(x), expected)
         assert_identical(torch.autograd.grad(each(x).sum(), layer.weight), gradient)
+
+
+@pytest.mark.parametrize("stores", [False, True])
+def test_a_stacked_weight_is_multiplied_as_one_matrix(device, x, stores):
+    layer = StackedLinear(32, 16, stack=3).to(device).requires_grad_(not stores)
+    flat = nn.Linear(32, 48, bias=False, device=device).requires_grad_(not stores)
+    flat.weight.data = layer.weight.data.flatten(0, 1).clone()
+    for each in (layer, flat):
+        torchfp8.convert_to_float8(each, "rowwise", store_frozen=stores)
+    assert not torchfp8.large_enough(layer, "")
+    expected = [each.flatten() for each in results(flat, x)]
+    for call in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
+        assert_identical([each.flatten() for each in results(layer, x, call)], expected)
+    assert torchfp8.summary(layer).fp8_share == 1
 
 
 def test_such_a_subclass_may_be_missing_from_a_scaling_state():

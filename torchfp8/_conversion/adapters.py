@@ -14,6 +14,7 @@ from torchfp8._nn.linear import (
     FalconForward,
     Float8Linear,
     RedirectedForward,
+    TitanForward,
 )
 
 
@@ -27,16 +28,19 @@ class Adapter(NamedTuple):
     role: Role = Role.BODY
     #: Linear children that the FP8 forward multiplies by, though the class never calls them.
     children: tuple[str, ...] = ()
+    #: Whether a subclass's own forward has its `F.linear` redirected.
+    redirects: bool = True
 
 
 # By name, so that transformers need not be imported.
 ADAPTERS = {
     "torch.nn.modules.linear.Linear": Adapter(Float8Linear),
     "torch.nn.modules.activation.MultiheadAttention": Adapter(
-        MultiheadAttentionForward, (PACKED, *SEPARATE), children=("out_proj",)
+        MultiheadAttentionForward, (PACKED, *SEPARATE), children=("out_proj",), redirects=False
     ),
     "transformers.pytorch_utils.Conv1D": Adapter(Conv1DForward, transposed=True),
     "transformers.models.falcon.modeling_falcon.FalconLinear": Adapter(FalconForward),
+    "torchtitan.models.common.linear.linear.Linear": Adapter(TitanForward, redirects=False),
 }
 
 
@@ -51,16 +55,21 @@ def has_own_forward(cls: Any) -> bool:
     return base is not None and cls.forward is not base.forward
 
 
+def may_stack_weight(cls: type) -> bool:
+    """Whether its weight may be [stack, out_features, in_features], which its code flattens."""
+    adapter = adapter_for(cls)
+    return adapter is not None and (adapter.forward is TitanForward or has_own_forward(cls))
+
+
 def converted_class(cls: type) -> type:
     if issubclass(cls, Converted):
         return cls
     if cls is nn.Linear:
         return Float8Linear
-    if _known_base(cls) is None:
+    if (adapter := adapter_for(cls)) is None:
         return _converted_experts(cls, experts.forward_for(cls))  # type: ignore[arg-type]
     # It is asked each time, as the forward may be patched. `summary` says whether FP8 was reached.
-    redirects = has_own_forward(cls) and not issubclass(cls, nn.MultiheadAttention)
-    return _converted_class(cls, redirects)  # type: ignore[arg-type]
+    return _converted_class(cls, adapter.redirects and has_own_forward(cls))  # type: ignore[arg-type]
 
 
 @cache

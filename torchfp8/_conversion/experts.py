@@ -47,7 +47,7 @@ def stacks_of(module: nn.Module, cls: type[nn.Module]) -> tuple[list[str], bool]
     if parametrize.is_parametrized(module):
         originals = module.get_submodule("parametrizations").named_children()
         weights |= {name: next(each.parameters(recurse=False), None) for name, each in originals}
-    if not (stacks := [name for name, x in weights.items() if _is_stack(x)]):
+    if not (stacks := [name for name, x in weights.items() if _is_stack(x) and name != "bias"]):
         return [], False
     forward = forward_for(cls)
     if forward is RedirectedExpertsForward:

@@ -21,6 +21,10 @@ class Role(enum.Enum):
     ADAPTER = "adapter"
     #: A stack of experts' weights. The module's class declares it.
     EXPERT = "expert"
+    #: In a diffusion model, lies before or after the blocks.
+    EMBEDDER = "embedder"
+    #: In a diffusion model, turns the timestep into a block's scales, shifts and gates.
+    MODULATION = "modulation"
 
 
 # The routers of transformers and torchtitan, which are linear layers or hold some.
@@ -31,6 +35,9 @@ _GATE_NAMES = ("gate", "gating", "wg", "router_gate")
 _OUTPUT_NAMES = ("output", "head", "decoder", "embed_out", "unembed")
 # Where transformers' and diffusers' models list the modules that need fp32.
 _FP32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+# What diffusers calls a modulation layer, or the adaptive norm that holds one.
+_MODULATION_NAME = re.compile(r"norm|adaln|modulation|_mod\b|film|time_emb_proj", re.IGNORECASE)
+_ATTENTION_CLASS = re.compile("Attention|Attn")
 
 
 class Roles:
@@ -49,6 +56,7 @@ class Roles:
             for name, module in modules.items()
             if (patterns := _fp32_list(module))
         ]
+        self._outside_blocks = {x for each in modules.values() for x in _outside_blocks(each)}
 
     def is_kept_in_fp32(self, names: Sequence[str], parameter: str) -> bool:
         return any(
@@ -76,7 +84,17 @@ class Roles:
                 return Role.HEAD
             if _is_router(module) or any(self._names_router(x) for x in _enclosing(parts)):
                 return Role.ROUTER
-        return Role.BODY
+            if self._is_modulation(parts):
+                return Role.MODULATION
+        return Role.EMBEDDER if module in self._outside_blocks else Role.BODY
+
+    def _is_modulation(self, parts: list[str]) -> bool:
+        """Only the names that diffusers' own modules give their children count."""
+        return any(
+            _MODULATION_NAME.search(part)
+            and _diffusers_bases(self._unwrapped.get(".".join(parts[:depth])))
+            for depth, part in enumerate(parts)
+        )
 
     def _is_head(self, module: nn.Module, parts: list[str], shape: tuple[int, ...]) -> bool:
         *wrappers, leaf = parts
@@ -113,6 +131,29 @@ class Roles:
 def _enclosing(parts: list[str]) -> Iterator[list[str]]:
     """A module's name, then that of each module around it, the model's too."""
     return (parts[:depth] for depth in range(len(parts), -1, -1))
+
+
+def _diffusers_bases(module: nn.Module | None) -> list[str]:
+    return [cls.__name__ for cls in type(module).__mro__ if cls.__module__.startswith("diffusers.")]
+
+
+def _outside_blocks(model: nn.Module) -> set[nn.Module]:
+    """All that a diffusers model holds beside its blocks: the items of lists that have attention.
+
+    Its embedders go by dozens of names, and the model's own lists of sensitive layers omit many.
+    """
+    if "ModelMixin" not in _diffusers_bases(model):
+        return set()
+    inside: set[nn.Module] = set()
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and "embed" not in name:  # An embedder may have some.
+            blocks = (list(item.modules()) for item in module.children())
+            inside.update(*(block for block in blocks if any(map(_is_attention, block))))
+    return set(model.modules()) - inside if inside else set()
+
+
+def _is_attention(module: nn.Module) -> bool:
+    return _ATTENTION_CLASS.search(type(module).__name__) is not None
 
 
 def _fp32_list(module: nn.Module) -> list[str]:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from torchfp8._conversion import adapters, classes, experts, names
+from torchfp8._conversion.families import home_of
 from torchfp8._conversion.roles import Role, Roles
 from torchfp8._conversion.sites import Site, sites_of
 from torchfp8._nn.linear import Converted
 from torchfp8._tensor.float8_tensor import DTYPES
-from torchfp8._tensor.form import ceil_div
+from torchfp8._tensor.form import ceil_div, matrix_shape
 from torchfp8._torch_compat import is_fsdp_managed
 
 # Packages whose tensor subclasses hold ordinary weights: DTensor, FakeTensor and our own.
@@ -27,6 +28,8 @@ LEFT_BY_DEFAULT = {
     Role.HEAD: "it is a vocabulary head, where FP8 does the most harm",
     Role.ROUTER: "it is a router, where FP8 would change the choice of experts",
     Role.ADAPTER: "it is a PEFT adapter matrix",
+    Role.EMBEDDER: "it embeds a diffusion model's input or gives its output, and is sensitive",
+    Role.MODULATION: "it modulates a diffusion model's blocks, so its error reaches every token",
 }
 
 # By the ends of their classes' names, parents that use a layer's weight and never call the layer.
@@ -38,7 +41,10 @@ _BYPASSED = {
     ("MHAttentionMap",): ("k_proj", "k_linear"),
     ("Encoder",): ("rel_pos_bias", "rel_pos_x_bias", "rel_pos_y_bias"),
     ("MobileBertLMPredictionHead",): ("dense", "decoder"),
+    ("DistMoeRoutedExperts",): ("w13", "w2"),
 }
+# How the names start of torchtitan's linear layers that multiply in a way of their own.
+_TITANS_OWN_GEMMS = ("HiMidLo", "MXFP8", "NVFP4", "Async")
 
 # Why a caller's choice left a site out. Pickled models hold these texts.
 BY_SKIP, BY_FILTER, BY_EXPERTS = "skip= names it", "filter_fn rejected it", "experts=False"
@@ -115,7 +121,7 @@ def obstacle(site: Site) -> str | None:
 
 
 def _bypasses(parent: type, child: str) -> bool:
-    is_theirs = parent.__module__.startswith(("torch.nn.", "transformers.models."))
+    is_theirs = parent.__module__.startswith(("torch.nn.", "transformers.models.", "torchtitan."))
     rows = (children for ends, children in _BYPASSED.items() if parent.__name__.endswith(ends))
     return is_theirs and child in next(rows, ())
 
@@ -126,6 +132,8 @@ def default_exclusion(site: Site, takes_experts: bool = False) -> str | None:
         return f"a dimension is under {SMALLEST_DIMENSION}"
     if site.is_kept_in_fp32:
         return "the model lists it among the modules to keep in fp32"
+    if site.role is Role.EXPERT and any(map(names.is_adapter, site.module_names)):
+        return LEFT_BY_DEFAULT[Role.ADAPTER]
     if site.role is Role.EXPERT and not takes_experts:
         is_sure = experts.says_so(classes.original_class(site.module), site.module_names)
         return None if is_sure else "nothing names it as experts, so it needs experts=True"
@@ -150,7 +158,7 @@ def large_enough(module: nn.Module, name: str) -> bool:
         if site.role is Role.BODY and not isinstance(name, _SiteName):
             site.role = Roles({}).of(module, [name], [], site.shape)
         if not default_exclusion(site):
-            rows, columns = _multiplied_shape(site)
+            rows, columns = matrix_shape(_multiplied_shape(site))
             return rows * columns >= SMALLEST_PAYING_SIZE * (rows + columns)
     return False
 
@@ -168,7 +176,9 @@ def _multiplied_shape(site: Site) -> list[int]:
 
 def _weight_obstacle(site: Site) -> str | None:
     weights = site.stored_weights()
-    if not weights or (len(site.shape) != 2 and site.role is not Role.EXPERT):
+    cls = classes.original_class(site.module)
+    may_be_stacked = site.role is Role.EXPERT or adapters.may_stack_weight(cls)
+    if not weights or len(site.shape) < 2 or (len(site.shape) > 2 and not may_be_stacked):
         return "its weight is not a matrix"
     for weight in weights:
         kind = type(weight)
@@ -185,12 +195,21 @@ def _weight_obstacle(site: Site) -> str | None:
 
 
 def _forward_obstacle(module: nn.Module, parameter: str = "weight") -> str | None:
-    # A wrapper that was added after conversion holds the FP8 forward.
-    if classes.has_foreign_forward(module) and not (
-        isinstance(module, Converted) and classes.wraps_class_forward(module)
-    ):
+    if classes.has_foreign_forward(module) and not _wrapper_reaches_fp8(module):
         return "its forward is replaced on the instance"
     cls = classes.original_class(module)
+    for base in cls.__mro__:
+        if base.__module__.startswith("torchtitan.") and base.__name__.startswith(
+            _TITANS_OWN_GEMMS
+        ):
+            return f"torchtitan's {base.__name__} has a GEMM of its own"
     if adapters.adapter_for(cls) is None:
         return experts.obstacle(module, cls, parameter)
     return None
+
+
+def _wrapper_reaches_fp8(module: nn.Module) -> bool:
+    """One that was added after conversion holds the FP8 forward."""
+    if (home_of(module.forward) or "").startswith("torchtitan."):  # It hides what it wraps.
+        return isinstance(module, Converted | nn.Linear)  # Its Linear keeps its own forward.
+    return isinstance(module, Converted) and classes.wraps_class_forward(module)

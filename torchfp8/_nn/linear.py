@@ -17,9 +17,9 @@ from torchfp8._recipe import Recipe, as_recipe
 from torchfp8._state.site_state import SiteState, attribute_for, states_of
 from torchfp8._torch_compat import FSDP_MARK
 
-# The methods by which a subclass may cast its weight on the way to `F.linear`.
-CAST_METHODS = ("to", "type", "type_as", "float", "half", "bfloat16")
-_CASTS = tuple(getattr(Tensor, name) for name in CAST_METHODS)
+# How a subclass may cast its weight on the way to `F.linear`, or make one matrix of a stack.
+_CASTS = (Tensor.to, Tensor.type, Tensor.type_as, Tensor.float, Tensor.half, Tensor.bfloat16)
+_RESHAPES = (Tensor.flatten, Tensor.view, Tensor.reshape, torch.flatten, torch.reshape)
 #: For a wrapper that is given only parameters to find their modules.
 CONVERTED_MODULES: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -146,8 +146,16 @@ class Conv1DForward(ConvertedLinear):
         return f"{type(self).__name__}(nf={self.nf}, nx={self.nx}, recipe={self.recipe.name})"
 
 
+class TitanForward(ConvertedLinear):
+    """torchtitan's Linear keeps its collectives in `forward`, and its GEMM in this method."""
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        bias = None if bias is None else bias.flatten()
+        return self._float8_linear(input, weight.flatten(0, -2), bias)
+
+
 class RedirectedForward(ConvertedLinear):
-    """Runs a subclass's own forward, with `F.linear` on its weight or a cast of it in FP8."""
+    """Runs a subclass's own forward, with `F.linear` on its weight in FP8, cast or flattened."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with _RedirectLinear(self):
@@ -158,10 +166,10 @@ class _RedirectLinear(TorchFunctionMode):
     def __init__(self, layer: ConvertedLinear) -> None:
         super().__init__()
         self.layer = layer
-        self.casts: list[Tensor] = []
+        self.forms: list[Tensor] = []
 
     def is_weight(self, x: object) -> bool:
-        return x is self.layer.weight or any(x is cast for cast in self.casts)
+        return x is self.layer.weight or any(x is form for form in self.forms)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -170,6 +178,7 @@ class _RedirectLinear(TorchFunctionMode):
         if func is F.linear and self.is_weight(args[1] if args[1:] else kwargs["weight"]):
             return self.layer._float8_linear(*args, **kwargs)
         result = func(*args, **kwargs)
-        if func in _CASTS and self.is_weight(args[0]) and isinstance(result, Tensor):
-            self.casts.append(result)
+        is_form = func in _CASTS + _RESHAPES and args and self.is_weight(args[0])
+        if is_form and isinstance(result, Tensor) and result.shape[-1:] == args[0].shape[-1:]:
+            self.forms.append(result)
         return result
