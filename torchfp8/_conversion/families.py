@@ -119,7 +119,14 @@ def is_language_model(cls: type) -> bool:
 
 
 def shares_casts(cls: type) -> bool:
+    if hasattr(cls, "set_processor"):  # diffusers' attention, whose forward calls a processor.
+        return is_diffusers_code(cls, "forward")
     return cls.__name__.endswith(_SHARING_KINDS) and family_of(cls) is not None
+
+
+def is_diffusers_code(cls: type, method: str) -> bool:
+    homes = (cls.__module__, home_of(getattr(cls, method, None)) or "")
+    return all(home.startswith("diffusers.") for home in homes)
 
 
 def home_of(function: object) -> str | None:

@@ -68,12 +68,20 @@ def remove(model: nn.Module) -> None:
 
 def layers_that_share(module: nn.Module) -> list[nn.Module]:
     shares = isinstance(module, SharesCasts) and "forward" not in vars(module)
-    is_known = shares and may_share(classes.original_class(module))
+    cls = classes.original_class(module)
+    is_known = shares and may_share(cls) and (cls.forward in _vouched or _calls_known_code(module))
     return list(sharing_layers(module).values()) if is_known else []
 
 
 def released_scope_hook(module: nn.Module, *_: object) -> None:
     """Pickles of the first release hold this as a hook. It has no work left."""
+
+
+def _calls_known_code(module: nn.Module) -> bool:
+    """diffusers' attention is only as known as its processor, which may be replaced at any time."""
+    if not hasattr(type(module), "set_processor"):
+        return True
+    return families.is_diffusers_code(type(getattr(module, "processor", None)), "__call__")
 
 
 def _has_matrix(module: nn.Module) -> bool:
@@ -85,7 +93,7 @@ def _sharing_class(cls: Any) -> type:
     known = cls.forward if may_share(cls) else None
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if cls.forward is not known and cls.forward not in _vouched:
+        if not (cls.forward is known and _calls_known_code(self)) and cls.forward not in _vouched:
             return cls.forward(self, *args, **kwargs)
         return with_shared_casts(self, lambda module: cls.forward(module, *args, **kwargs))
 
