@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from torchfp8._conversion.roles import Role
 from torchfp8._conversion.sites import Site, sites_of
 from torchfp8._torch_compat import is_fsdp_managed, remove_state_dict_hook
 from torchfp8.distributed._collectives import groups_of
@@ -80,8 +81,9 @@ def _adopt(site: Site, state: ParallelState, record: Record) -> None:
     state.record, state.mesh_groups = record, groups_of(mesh, range(mesh.ndim))
     state.shard, state.obstacle = None, _obstacle(site, state, record, was_fp8)
     if state.fp8_gather and state.obstacle is None:
-        shard = WeightShard(state, record.param.mesh_info.shard_mesh_dim, site.transposed)
-        state.obstacle = shard.obstacle()
+        mesh_dim, axis = record.param.mesh_info.shard_mesh_dim, record.param.fsdp_placement.dim
+        shard = WeightShard(state, mesh_dim, axis, site.transposed)
+        state.obstacle = shard.obstacle(holds_experts=site.role is Role.EXPERT)
         state.shard = None if state.obstacle else shard
     if was_fp8:
         weight._local_tensor = _plain(weight)
@@ -110,7 +112,8 @@ def _obstacle(site: Site, state: ParallelState, record: Record, was_fp8: bool) -
         return "the recipe multiplies by the weight in high precision"
     if not was_fp8 and type(local) not in (Tensor, nn.Parameter):
         return f"the weight is a {type(local).__name__}"
-    if param.mesh_info.shard_mesh_dim is None or param.fsdp_placement.dim != 0:
+    row_axes = range(1 if site.transposed else local.dim() - 1)
+    if param.mesh_info.shard_mesh_dim is None or param.fsdp_placement.dim not in row_axes:
         return "the weight is not sharded by rows"
     if param.post_forward_mesh_info not in (None, param.mesh_info):
         return "reshard_after_forward is a number of ranks"

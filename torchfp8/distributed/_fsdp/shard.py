@@ -36,11 +36,12 @@ class WeightShard:
 
     A gather must serve forward, backward and a checkpoint's recomputation alike, since only FSDP2's
     hooks run in one order on all ranks. So it holds forward's cast, whose bytes backward uses too.
-    Experts travel as one tall matrix of all their rows.
+    A stack travels as one tall matrix of all its rows. It is cut along `axis`: between its
+    matrices, or through each of them, in which case FSDP2 puts the gathered bytes back in order.
     """
 
-    def __init__(self, state: ParallelState, mesh_dim: int, transposed: bool) -> None:
-        self.state, self.mesh_dim = state, mesh_dim
+    def __init__(self, state: ParallelState, mesh_dim: int, axis: int, transposed: bool) -> None:
+        self.state, self.mesh_dim, self.axis = state, mesh_dim, axis
         parameter = self.parameter
         mesh = parameter.device_mesh
         self.rank = mesh.get_local_rank(mesh_dim)
@@ -51,21 +52,26 @@ class WeightShard:
         self.block = [range(side) for side in parameter.shape]
         every_part = [[span] for span in self.block]
         for dim in reversed(cutting):
-            axis, count = parameter.placements[dim].dim, mesh.size(dim)  # type: ignore[attr-defined]
-            every_part[axis] = [part for span in every_part[axis] for part in chunks(span, count)]
+            cut, count = parameter.placements[dim].dim, mesh.size(dim)  # type: ignore[attr-defined]
+            every_part[cut] = [part for span in every_part[cut] for part in chunks(span, count)]
             if dim > mesh_dim:
-                self.block[axis] = chunks(self.block[axis], count)[mesh.get_local_rank(dim)]
+                self.block[cut] = chunks(self.block[cut], count)[mesh.get_local_rank(dim)]
         ranks, shape = mesh.size(mesh_dim), tuple(map(len, self.block))
         shape = (*shape[:-2], *shape[:-3:-1]) if transposed else shape
-        #: The matrix's rows for each index of the sharded dimension.
-        self.height = math.prod(shape[1:-1])
-        self.rows = self._as_rows(self.block[0])
-        self.own_rows = self._as_rows(chunks(self.block[0], ranks)[self.rank])
+        own = [*self.block]
+        own[axis] = chunks(own[axis], ranks)[self.rank]
+        row_dims = [dim for dim in range(len(shape)) if dim != len(shape) - 1 - transposed]
+        #: The shape of one amax for each row, and where the block's and this rank's lie in that.
+        self.rows_shape = [parameter.shape[dim] for dim in row_dims]
+        self.rows, self.own_rows = (
+            tuple(slice(spans[dim].start, spans[dim].stop) for dim in row_dims)
+            for spans in (self.block, own)
+        )
         # Loading a checkpoint leaves no trace on an empty shard, and ranks must agree on staleness.
         self.sees_every_write = all(map(all, every_part))
 
-        chunk = ceil_div(shape[0], ranks) * self.height
-        row_sharding = RowSharding(1, shape[0] * self.height, chunk, ranks, shape[-1])
+        chunk = ceil_div(shape[axis], ranks) * math.prod(shape[:axis] + shape[axis + 1 : -1])
+        row_sharding = RowSharding(1, math.prod(shape[:-1]), chunk, ranks, shape[-1])
         assert state.site.recipe.output is not None
         scaling = state.site.recipe.output.b
         self.form, self.tile = Form(scaling, shape, transposed), scaling.tile
@@ -73,26 +79,29 @@ class WeightShard:
         self.measurement: Measurement | None = None
         self.forward_amaxes: Tensor | None = None
 
-    def _as_rows(self, span: range) -> slice:
-        return slice(span.start * self.height, span.stop * self.height)
-
     def as_matrix(self, local: Tensor) -> Tensor:
         return (local.mT if self.form.transposed else local).flatten(0, -2)
 
-    def obstacle(self) -> str | None:
+    def obstacle(self, holds_experts: bool) -> str | None:
         parameter, recipe = self.parameter, self.state.site.recipe
-        if parameter.dim() > 2 and (self.tile == WHOLE or self.height % self.tile[0]):
+        height = math.prod(self.form.shape[1:-1])
+        if holds_experts and (self.tile == WHOLE or height % self.tile[0]):
             return "a tile would span two experts"
-        if parameter.dim() > 2 and self.form.shown_shape[1:] != parameter.shape[1:]:
+        if holds_experts and self.form.shown_shape[1:] != parameter.shape[1:]:
             return "tensor parallelism divides each expert"
+        # FSDP2 reorders these bytes as if they were the weight's elements.
+        if self.layout.carries_scales and self.axis > 0:
+            return "each matrix of its stack is sharded, which leaves no room for scales"
         later = list(enumerate(parameter.placements))[self.mesh_dim + 1 :]
-        for axis, length in enumerate(parameter.shape if parameter.dim() == 2 else ()):
+        for axis, length in enumerate(() if holds_experts else parameter.shape):
             dims = [dim for dim, place in later if place.is_shard(axis)]
             if feature_cut(parameter.device_mesh, dims, length, recipe.text).splits_tiles:
                 return "tensor parallelism splits a tile"
         _, length, chunk, ranks, _ = self.layout.row_sharding
         if self.layout.carries_scales and chunk % self.tile[0]:
             return f"shards of {chunk} rows split a {self.tile[0]}x{self.tile[1]} tile"
+        if self.axis > 0 and chunk * ranks != length:
+            return f"each matrix of its stack is sharded, unevenly on {ranks} ranks"
         # FSDP2 lets an uneven shard send nothing beside its rows.
         if self.layout.carries_scales and chunk * ranks != length:
             return f"{length} rows are uneven on {ranks} ranks, which leaves no room for scales"
@@ -142,7 +151,9 @@ class WeightShard:
         if self.tile == WHOLE:
             own = amaxes[:1]
         elif self.tile == LINE:
-            own = amaxes[self.rank * row_sharding.chunk :][: row_sharding.chunk]
+            runs = math.prod(self.form.shape[: self.axis])
+            length = row_sharding.chunk // runs
+            own = amaxes.view(runs, -1)[:, self.rank * length :][:, :length].flatten()
             own = functional.pad(own, (0, row_sharding.chunk - len(own)))
         cast = ops.quantize(
             row_sharding.padded(self.as_matrix(local)[None]), self.form.scaling.text, None, own
@@ -170,7 +181,7 @@ class WeightShard:
             self.measurement = None
         measured = reduce(torch.maximum, amaxes).to(dtype).float()  # Rounding keeps order.
         if self.tile == LINE:
-            return measured[self.rows]
+            return measured.view(self.rows_shape)[self.rows].flatten()
         chosen, site = measured, self.state.site
         if (history := site.recipe.history) is not None:
             steps = (x.state.site.state_for(history, device).begin_step(history) for x in stack)
@@ -189,7 +200,7 @@ def measure_together(shards: Iterable[WeightShard], *, reusable: bool) -> None:
         if not shard.layout.carries_scales and not shard.master.is_meta:
             alike[shard.groups].append(shard)
     for groups, members in alike.items():
-        sizes = [len(x.parameter) * x.height if x.tile == LINE else 1 for x in members]
+        sizes = [math.prod(x.rows_shape) if x.tile == LINE else 1 for x in members]
         amaxes = members[0].master.new_zeros(sum(sizes), dtype=torch.float32)
         _measure_locally(list(zip(members, amaxes.split(sizes), strict=True)))
         amaxes = reduce_amax(amaxes.abs().to(members[0].parameter.device_mesh.device_type), groups)
@@ -209,7 +220,6 @@ def _measure_locally(shards: list[tuple[WeightShard, Tensor]]) -> None:
         masters, targets = zip(*wholes, strict=True)
         torch._foreach_copy_(targets, torch._foreach_norm(masters, torch.inf))
     if by_row := [(x, amaxes) for x, amaxes in filled if x.tile == LINE]:
-        torch._foreach_copy_(
-            [amaxes[x.own_rows] for x, amaxes in by_row],
-            [ops.amax(x.as_matrix(x.master), LINE).view(-1) for x, _ in by_row],
-        )
+        places = [amaxes.view(x.rows_shape)[x.own_rows] for x, amaxes in by_row]
+        measured = [ops.amax(x.as_matrix(x.master), LINE) for x, _ in by_row]
+        torch._foreach_copy_(places, list(map(Tensor.view_as, measured, places)))
