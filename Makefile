@@ -19,7 +19,7 @@ cpp_files = $(shell find csrc tests examples -name build -prune -o -type f \
                     \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print)
 
 .PHONY: demo test bench build build-tests lint tidy format test-cpp test-ptx test-python \
-        test-newest gpu-check gpu-tests gpu-bundle clean
+        test-axolotl test-newest gpu-check gpu-tests gpu-bundle clean
 .NOTPARALLEL:
 
 demo: build
@@ -72,14 +72,26 @@ test-ptx: $(VENV)/.dev
 test-python: $(VENV)/.dev build
 	$(in_venv) OMP_NUM_THREADS=1 python -m pytest -q -n 2 --dist loadgroup $(ARGS)
 
+# Apart from the other tests, since Axolotl has its own pins and patches transformers for good.
+test-axolotl: $(VENV)/.dev build $(VENV)/axolotl/.installed
+	$(in_venv) PYTHONPATH="$(abspath $(VENV))/axolotl" OMP_NUM_THREADS=1 \
+	    python -m pytest -q tests/tools/test_axolotl.py
+
+$(VENV)/axolotl/.installed: requirements-axolotl.txt $(VENV)/.base
+	rm -rf $(@D)
+	"$(bin)/python" -m pip install -q --no-deps --target $(@D) -r $<
+	touch $@
+
 # In a copy of the checkout, since the extension is built in place for one torch.
-test-newest:
+test-newest: test-axolotl
 	mkdir -p build/newest
 	find build/newest -mindepth 1 -maxdepth 1 ! -name .venv ! -name build -exec rm -r {} +
 	git ls-files -z | xargs -0 cp -p --parents -t build/newest
-	sed -i -E 's/^(torch|torchao|transformers|peft|trl|lightning)==.*/\1/' \
+	sed -i -E 's/^(torch|torchao|transformers|peft|trl|diffusers|lightning)==.*/\1/' \
 	    build/newest/requirements-dev.txt
-	PIP_UPGRADE=1 $(MAKE) -C build/newest test-python VENV=.venv BUILD=build/dev
+	PIP_UPGRADE=1 $(MAKE) -C build/newest .venv/.dev VENV=.venv
+	build/newest/.venv/bin/python -m pip install -q --no-deps -r requirements-torchtitan.txt
+	$(MAKE) -C build/newest test-python VENV=.venv BUILD=build/dev
 
 # Offline, with the machine's own Python and torch.
 gpu-check:

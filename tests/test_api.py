@@ -18,6 +18,8 @@ from torchfp8._diagnostics.tally import OperandRecord
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ["", ".compat.torchao", ".distributed", ".hf", ".lightning", ".testing"]
+# These import packages that only their own tests have, which use each of their names.
+PLUGINS = ["axolotl", "torchtitan"]
 # Users get these from `summary` and `monitor`, and never make one.
 RESULTS = [Summary, LayerRecord, FusionRecord, Report, OperandRecord]
 
@@ -96,7 +98,7 @@ def test_the_public_names_and_signatures():
 
 def test_nothing_else_is_public():
     found = {module.name for module in pkgutil.iter_modules(torchfp8.__path__)}
-    submodules = {path.split(".")[1] for path in MODULES[1:]}
+    submodules = {path.split(".")[1] for path in MODULES[1:]} | {*PLUGINS}
     assert {name for name in found if name[0] != "_"} - {"libtorchfp8"} == submodules
     assert {name for name in vars(torchfp8) if name[0] != "_"} - submodules == {*torchfp8.__all__}
 

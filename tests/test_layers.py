@@ -21,7 +21,7 @@ LAYERS = [
     ["_apply"],
     ["_trl"],
     ["_convert", "_released_names"],
-    ["hf", "lightning", "compat", "testing", "__main__"],
+    ["hf", "lightning", "axolotl", "torchtitan", "compat", "testing", "__main__"],
 ]
 HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
 
@@ -60,5 +60,6 @@ def test_imports_point_down():
 
 def test_importing_the_package_loads_nothing_slow():
     slow = ("torch._dynamo", "torch.distributed.tensor", "transformers")
+    slow += ("axolotl", "diffusers", "torchtitan")
     code = f"import sys, torchfp8; print([name for name in {slow} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

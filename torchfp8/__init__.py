@@ -50,6 +50,6 @@ _released_names.install()
 
 def __getattr__(name: str) -> object:
     # These are slow to import or need an optional package, so they load on first use.
-    if name in ("compat", "hf", "lightning", "testing"):
+    if name in ("axolotl", "compat", "hf", "lightning", "testing", "torchtitan"):
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
