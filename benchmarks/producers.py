@@ -28,7 +28,7 @@ EPSILON = 1e-5
 REPORTS = {OURS: "none", f"{OURS}, tensor's amax": "tensor", f"{OURS}, lines' amaxes": "lines"}
 KNOWN_AMAX = 64.0  # Stands for a history's, and is above any result of normal samples.
 
-# Bytes an element. docs/kernels.md derives those of the fused activation.
+# Bytes an element. csrc/cuda/activation.cu derives those of the fused activation.
 NORM_BYTES = {FORWARD: 4, BACKWARD: 6}
 PLAIN_ACTIVATION_BYTES = {FORWARD: 6, BACKWARD: 10}
 FUSED_ACTIVATION_BYTES = {FORWARD: 7, BACKWARD: 9}

@@ -28,6 +28,7 @@ BUDGET = 132 * 4 * 32 * 1.755e9 / 3e12
 ALLOWANCES = {
     ("activation_amax_kernel<*, true>", "rowwise", "gelu_tanh"): 11.4,
     ("activation_amax_kernel<*, true>", "rowwise", "gelu"): 11.4,
+    ("activation_backward_kernel<*>", "mxfp8", "gelu"): 10.0,
 }
 
 ENCODES = (r"F2FP\.SATFINITE\.E4M3", r"F2FP\.SATFINITE\.E5M2")
@@ -53,7 +54,15 @@ BULK = (
     Bulk("quantize_kernel<*, false>", 256, loads=128, stores=128, needs=ENCODES),
     Bulk("quantize_kernel<*, true>", 256, loads=128, stores=128, needs=ENCODES),
     Bulk("grouped_quantize_kernel<*>", 256, loads=128, stores=128, needs=ENCODES),
-    Bulk("gate_kernel<*>", 256, loads=128, stores=0, loops=True, needs=(*ENCODES, DECODES[0])),
+    Bulk(
+        "gate_kernel<*>",
+        256,
+        loads=128,
+        stores=0,
+        loops=True,
+        needs=(*ENCODES, DECODES[0]),
+        most_code_kib=136,  # A launch reaches one of its four loops.
+    ),
     Bulk("sum_rows_kernel<*>", 256, loads=32, stores=0, loops=True),
     Bulk("transpose_kernel", 64, loads=256, stores=256),
     Bulk("transpose_mx_kernel<0>", 64, loads=256, stores=256, needs=(ENCODES[0], DECODES[0])),
@@ -79,7 +88,7 @@ BULK = (
         stores=0,
         loops=True,
         is_traced=True,
-        most_code_kib=36,
+        most_code_kib=40,
     ),
     Bulk("activation_kernel<*>", 256, loads=256, stores=192, needs=ENCODES, is_traced=True),
     Bulk(

@@ -73,10 +73,10 @@ __device__ __forceinline__ void with_function(Activation activation, const Work&
     work(Silu{});
   } else if (activation == Activation::kGeluTanh) {
     work(Logistic::of(Activation::kGeluTanh));
-  } else if (activation == Activation::kSquaredRelu) {
-    work(SquaredRelu{});
-  } else {
+  } else if (activation == Activation::kGelu) {
     work(FastGaussian{});
+  } else {
+    work(SquaredRelu{});
   }
 }
 

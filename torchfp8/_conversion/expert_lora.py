@@ -25,7 +25,8 @@ def refresh(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, PassesFactors):
             classes.swap(module, classes.unswapped)
-        _notice(module, "base_layer", module._modules.get("base_layer"))
+        if "base_layer" in module._modules:
+            _notice(module, "base_layer", module._modules["base_layer"])
 
 
 @cache
