@@ -29,7 +29,7 @@ FAMILIES = {
     "bert": ("BertForMaskedLM", {**TEXT, **MLP}, 7),
     "falcon": ("FalconForCausalLM", {**TEXT, "bias": True}, 4),
     "vit": ("ViTForImageClassification", {**SIZES, **MLP, "image_size": 8, "patch_size": 4}, 6),
-    "mixtral": ("MixtralForCausalLM", {**TEXT, **MLP, "num_key_value_heads": 2}, 4),
+    "mixtral": ("MixtralForCausalLM", {**TEXT, **MLP, "num_key_value_heads": 2}, 6),
 }
 
 
@@ -105,10 +105,11 @@ def test_falcon_keeps_its_dtype_under_autocast(device):
         assert_fp8_rounding_of(converted_copy(plain)(x), plain(x))
 
 
-def test_mixtrals_experts_count_against_the_share():
-    summary = torchfp8.summary(converted_copy(build("mixtral", "cpu")))
+@pytest.mark.parametrize("converts", [None, False])
+def test_mixtrals_experts_count_in_the_share(converts):
+    summary = torchfp8.summary(converted_copy(build("mixtral", "cpu"), experts=converts))
     attention_and_head, experts, router = 4 * 32 * 32 + 64 * 32, 8 * 3 * 32 * 48, 8 * 32
-    assert summary.fp8_weights == attention_and_head - 64 * 32
+    assert summary.fp8_weights == attention_and_head - 64 * 32 + experts * (converts is None)
     assert summary.matrix_weights == attention_and_head + experts + router
 
 

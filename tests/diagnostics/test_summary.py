@@ -88,7 +88,7 @@ def test_the_share_counts_experts_but_not_embeddings_or_convolutions():
     summary = torchfp8.summary(converted_copy(model))
     assert (summary.fp8_weights, summary.matrix_weights, summary.fp8_share) == (256, 1024, 0.25)
     assert [record.name for record in summary] == ["experts", "a", "tied"]
-    assert "3-D" in summary[0].reason
+    assert "stacks of weights" in summary[0].reason
 
 
 def test_a_recipe_without_fp8_gemms_covers_nothing():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from parallel_support import mesh_of, notes
+from support import relative_error
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -24,13 +25,27 @@ def sharded(model, device):
 def test_every_row_under_tensorwise_gather_has_the_unsharded_bits(device):
     for family in ONE_OF_EACH_ROW:
         whole, parts = (
-            torchfp8.convert_to_float8(tiny_model(family, device), fsdp_all_gather=True)
+            torchfp8.convert_to_float8(
+                tiny_model(family, device), fsdp_all_gather=True, experts=False
+            )
             for _ in range(2)
         )
         torch.testing.assert_close(
             step(sharded(parts, device)), step(whole), rtol=0, atol=0, msg=family
         )
         assert "gathered as FP8" in notes(parts)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+def test_gathered_experts_differ_only_by_backwards_rounding(device, family):
+    whole, parts = (
+        torchfp8.convert_to_float8(tiny_model(family, device), fsdp_all_gather=True)
+        for _ in range(2)
+    )
+    (output, gradients), expected = step(sharded(parts, device)), step(whole)
+    assert torch.equal(output, expected[0])
+    assert relative_error(gradients, expected[1]) < 0.01
 
 
 @pytest.mark.ranks(2)

@@ -42,7 +42,7 @@ def test_a_run_on_a_2x2_mesh_learns_and_resumes_exactly(device, tmp_path):
     command = [EXAMPLE, "--tp=2", "--recipe=delayed", "--fuse", "--steps=12", "--save-every=5"]
     command += [f"--device={device}", f"--checkpoints={tmp_path}"]
     whole = torchrun(4, *command)
-    assert whole.count("gathered as FP8") == 14
+    assert whole.count("gathered as FP8") == 7  # Both blocks share each row.
     assert float(losses(whole)["12"]) < 4.5  # A uniform guess costs 5.5.
 
     shutil.rmtree(tmp_path / "step-12")

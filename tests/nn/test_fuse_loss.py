@@ -58,7 +58,9 @@ def build(kind="llama", device="cpu"):
 def fuse_only(model):
     """Fuses the loss and converts no layer, so that results can be compared closely."""
     with pytest.warns(UserWarning, match="No layer"):
-        return torchfp8.convert_to_float8(model, filter_fn=lambda *_: False, fuse_loss=True)
+        return torchfp8.convert_to_float8(
+            model, filter_fn=lambda *_: False, fuse_loss=True, experts=False
+        )
 
 
 def batch(device="cpu", length=9):
