@@ -207,10 +207,14 @@ def main() -> int:
         return 0
     sources = sorted(SOURCES.glob("cuda/*.cu"))
     faults = []
-    for architecture in sorted(options.architectures, key=lambda each: each == H100):
-        with ThreadPoolExecutor(options.jobs) as pool:
-            files = pool.map(sass.compile_kernels, sources, repeat(SOURCES), repeat(architecture))
-            kernels = list(chain.from_iterable(files))
+    pool = ThreadPoolExecutor(options.jobs)
+    # The H100 comes first, so that the others compile while its instructions are counted.
+    compiled = {
+        each: pool.map(sass.compile_kernels, sources, repeat(SOURCES), repeat(each))
+        for each in sorted(options.architectures, key=lambda each: each != H100)
+    }
+    for architecture, files in compiled.items():
+        kernels = list(chain.from_iterable(files))
         registers = max(kernel.registers for kernel in kernels)
         print(f"sm_{architecture}: {len(kernels)} kernels, at most {registers} registers")
         found = faults_in(kernels)

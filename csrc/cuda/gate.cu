@@ -20,10 +20,11 @@ class PatchGate {
       : job_(job), block_(block), corner_(block, job.result.x.columns) {
     const int64_t width = job.hidden_width();
     if constexpr (kInterleaved) {
-      hidden_column_ = kBackward ? corner_.column / (2 * kOctet) * kOctet : corner_.column;
+      constexpr int kPair = 2 * kOctet;
+      hidden_column_ = kBackward ? corner_.column / kPair * kOctet : corner_.column;
       columns_[0] = kBackward ? corner_.column : 2 * corner_.column;
       columns_[1] = columns_[0] + kOctet;
-      is_second_ = corner_.column % (2 * kOctet) != 0;
+      is_second_ = corner_.column % kPair != 0;
     } else {
       is_second_ = corner_.column >= width;
       hidden_column_ = is_second_ ? corner_.column - width : corner_.column;
@@ -113,14 +114,15 @@ class PatchGate {
     float sum = 0;
 #pragma unroll
     for (int j = 0; j < kOctetsRead * kOctet / 2; ++j) {
-      const Gate::Point point = kInterleaved ? job_.gate.at<FastMath>(x[2 * j], x[(2 * j) + 1])
+      const int even = 2 * j;
+      const Gate::Point point = kInterleaved ? job_.gate.at<FastMath>(x[even], x[even + 1])
                                              : job_.gate.at<FastMath>(x[j], x[j + kOctet]);
       if constexpr (!kBackward) {
         result[j] = inputs.weight * point.hidden;
       } else if constexpr (kInterleaved) {
         const float grad = is_second_ ? inputs.grad[j + (kOctet / 2)] : inputs.grad[j];
-        result[2 * j] = inputs.weight * grad * point.by_gate;
-        result[(2 * j) + 1] = inputs.weight * grad * point.by_up;
+        result[even] = inputs.weight * grad * point.by_gate;
+        result[even + 1] = inputs.weight * grad * point.by_up;
         sum += grad * point.hidden;
       } else {
         result[j] = inputs.weight * inputs.grad[j] * (is_second_ ? point.by_up : point.by_gate);

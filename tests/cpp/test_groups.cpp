@@ -136,7 +136,8 @@ TEST_CASE("each token's rows are summed in fp32", "[groups][short]") {
   constexpr int64_t kTokens = 37;
   constexpr int64_t kChoices = 3;
   std::vector<int64_t> index(kTokens * kChoices);
-  std::ranges::generate(index, [i = 0]() mutable { return (i++ * 10) % (kTokens * kChoices); });
+  std::ranges::generate(index,
+                        [i = int64_t{0}]() mutable { return (i++ * 10) % (kTokens * kChoices); });
   for (const Dtype dtype : kDtypes) {
     for (const int64_t width : {72, 21}) {
       const Values x = random_values(kTokens * kChoices, width, dtype);

@@ -177,10 +177,10 @@ int64_t GroupedLayer::gradient_depth(const Groups& groups) const {
              : 0;
 }
 
-Activations GroupedLayer::cast_gradient(const Groups& groups, const Tensor& given) const {
+Activations GroupedLayer::cast_gradient(const Groups& groups, const Tensor& grad) const {
   // Kernels read any strides, but only these at speed. The gradient of a sum has none.
-  const Tensor grad = given.sym_stride(1) == 1 ? given : given.contiguous();
-  return Activations::of(grad, groups.cast(grad, gradient_casts(), {}, gradient_depth(groups)));
+  const Tensor rows = grad.sym_stride(1) == 1 ? grad : grad.contiguous();
+  return Activations::of(rows, groups.cast(rows, gradient_casts(), {}, gradient_depth(groups)));
 }
 
 Tensor GroupedLayer::grad_input(const Groups& groups, const Activations& grad) const {

@@ -104,6 +104,7 @@ Tensor sums_by_group(const Tensor& of_bands, const Tensor& table, int64_t groups
 
 }  // namespace
 
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes SymInts by value.
 GateResult gate_forward(const Tensor& gate_up, const OptionalTensor& bias,
                         const OptionalTensor& row_weights, const Tensor& table, SymInt groups,
                         std::string_view gate, bool wants_values, OptionalText rows,
@@ -129,6 +130,7 @@ GateGradients gate_backward(const Tensor& grad, const Tensor& saved, const Tenso
                             const Tensor& table, SymInt groups, std::string_view gate,
                             bool wants_values, OptionalText rows, OptionalText columns,
                             int64_t least_depth) {
+  // NOLINTEND(performance-unnecessary-value-param)
   check_matrix(grad, "grad");
   const SymInt height = grad.sym_size(0);
   const SymInt width = grad.sym_size(1) * 2;

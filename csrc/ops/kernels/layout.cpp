@@ -64,9 +64,10 @@ Tensor pack_scale(const Tensor& grid, std::string_view scaling_text) {
   return scale;
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher passes SymInts by value.
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes SymInts by value.
 Tensor unpack_scale(const Tensor& scale, std::string_view scaling_text, SymInt rows,
                     SymInt columns) {
+  // NOLINTEND(performance-unnecessary-value-param)
   const Scaling scaling = parse_scaling(scaling_text);
   TORCH_CHECK_TYPE(scale.scalar_type() == scale_dtype(scaling), "scale is ", scale.scalar_type(),
                    ". Pass what quantize returned.");
