@@ -20,14 +20,14 @@ RATE = 5e-2  # So that each step changes the amaxes.
 SHARD_DTYPES = {"AdamWFp8": torch.float32, "FlashAdamW": torch.bfloat16}
 
 
-def sharded(device, name, gathers=True, widths=WIDTHS):
+def sharded(device, name, gathers=True, widths=WIDTHS, dtype=torch.bfloat16):
     model = stack(device, widths).to(SHARD_DTYPES[name])
     for block in model:
         block[0].bias = None
     shard(
         convert(model, fsdp_all_gather=gathers),
         device,
-        mp_policy=MixedPrecisionPolicy(torch.bfloat16),
+        mp_policy=MixedPrecisionPolicy(dtype),
     )
     assert (set(notes(model)) == {"gathered as FP8"}) == gathers
     return model
@@ -53,7 +53,8 @@ def loss_with_a_block_run_twice(model, batch):
 @pytest.mark.parametrize("kept_by", ["precompute_scales", "a second gather"])
 def test_no_amax_outlives_a_step(device, name, kept_by):
     def losses(gathers):
-        model = sharded(device, name, gathers)
+        # Newer torch sums two uses of a plain weight in its shard's dtype, so that is the only one.
+        model = sharded(device, name, gathers, dtype=SHARD_DTYPES[name])
         step = make(model.parameters(), RATE).step
         if kept_by == "a second gather":
             return train(model, device, step, loss_of=loss_with_a_block_run_twice)

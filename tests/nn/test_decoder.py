@@ -414,3 +414,30 @@ def test_a_squared_relu_mlp_of_ones_own_is_fused(device, form):
         actual = step(model, lambda each: each(x))
     assert "_activation_backward" in seen.names
     assert largest_error(actual, step(plain, lambda each: each(x))) < 1e-5
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_a_swapped_layer_is_still_checkpointed(shares):
+    class Layer(transformers.modeling_layers.GradientCheckpointingLayer):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = nn.Linear(128, 128), nn.Linear(128, 128)
+
+        def forward(self, x, **_):
+            return self.a(x) * self.b(x)
+
+    model = tiny_model("qwen3", "cpu", **WIDE)
+    if shares:
+        model.layers[0] = torchfp8.allow_shared_casts(Layer)()
+    torchfp8.convert_to_float8(model).train()
+    plain = operators_of_a_layer(model).count("scaled_mm")
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert operators_of_a_layer(model).count("scaled_mm") > plain
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_cache_that_is_passed_as_past_key_values_is_filled():
+    model, x = fused(), torch.randn(2, 16, 128)
+    cache, tables = transformers.DynamicCache(), model.rotary_emb(x, torch.arange(16)[None])
+    model.layers[0](x, position_embeddings=tables, past_key_values=cache)
+    assert cache.get_seq_length() == 16

@@ -16,7 +16,11 @@ ORIGINAL = "_float8_original"
 
 
 def subclass(
-    original: type, name: str, bases: tuple[type, ...], blank: Callable[[type], object]
+    original: type,
+    name: str,
+    bases: tuple[type, ...],
+    blank: Callable[[type], object],
+    **members: Any,
 ) -> Any:
     """A class to swap for `original`. `blank(original)` makes an empty instance for a pickle."""
 
@@ -26,7 +30,8 @@ def subclass(
             return (blank, (original,), *reduced[2:])
         return reduced
 
-    made = type(name, bases, {ORIGINAL: original, "__reduce_ex__": reduce, "__module__": __name__})
+    members |= {ORIGINAL: original, "__reduce_ex__": reduce, "__module__": __name__}
+    made = type(name, bases, members)
     return made
 
 
@@ -34,10 +39,11 @@ def with_forward(
     original: Any, mixin: type, forward: Any, blank: Callable[[type], object], prefix: str = ""
 ) -> type:
     """A subclass with `forward`, which shows the original's signature, as the Trainer needs."""
-    made = subclass(original, prefix + original.__name__, (mixin, original), blank)
     # Dynamo limits the compilations of each code object, so each class gets its own.
     forward.__code__ = forward.__code__.replace()
-    made.forward = functools.wraps(original.forward)(forward)
+    # It is there as the class is made, which is when transformers wraps it in checkpointing.
+    shown = functools.wraps(original.forward)(forward)
+    made = subclass(original, prefix + original.__name__, (mixin, original), blank, forward=shown)
     made.__module__ = made.__module__ if prefix else original.__module__
     return made
 
@@ -108,7 +114,9 @@ def rebased(cls: type, counterpart: Callable[[type], type]) -> type:
     inner = rebased(wrapped, counterpart)
     if inner is wrapped:
         return cls
-    members = {k: v for k, v in vars(cls).items() if k not in ("__dict__", "__weakref__")}
+    # Any forward of its own is the wrapped class's, which `__init_subclass__` decorates anew.
+    left_out = ("__dict__", "__weakref__", "forward")
+    members = {k: v for k, v in vars(cls).items() if k not in left_out}
     name = cls.__name__.removesuffix(wrapped.__name__) + inner.__name__
     return type(name, (*mixins, inner), members)
 

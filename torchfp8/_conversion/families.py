@@ -4,15 +4,18 @@ Each row was read from that type's modelling file. fusion/probe.py checks a clas
 before it is fused, and a test runs every row.
 """
 
+import inspect
 import re
 import types
 from typing import NamedTuple
+
+from torch import nn
 
 from torchfp8._nn.patterns import Attention, DecoderLayer, Mlp, Pattern, WrittenOutNorm
 
 _RMS = WrittenOutNorm("weight", "variance_epsilon", rounds_before_weight=True)
 _RMS_IN_FP32 = _RMS._replace(rounds_before_weight=False)
-_GEMMA_RMS = WrittenOutNorm("weight", "eps", rounds_before_weight=False, adds_one=True)
+_GEMMA_RMS = _RMS_IN_FP32._replace(adds_one=True)
 _GATED = Mlp(("gate_proj", "up_proj"), "down_proj", "act_fn")
 _PACKED = Mlp(("gate_up_proj",), "down_proj", "activation_fn", packed=True)
 _PLAIN = Mlp(("up_proj",), "down_proj", "act_fn")
@@ -72,9 +75,7 @@ FAMILIES = {
     "granitemoe": Family(None, mlp=None),
     "arcee": Family(mlp=_PLAIN),
     "nemotron": Family(None, mlp=_PLAIN, norm=None),
-    "llama4": Family(
-        None, _OWN_ROPE, _GATED._replace(activation="activation_fn"), _RMS._replace(epsilon="eps")
-    ),
+    "llama4": Family(None, _OWN_ROPE, _GATED._replace(activation="activation_fn")),
     **_rows("apertus seed_oss glm phi starcoder2 stablelm opt gptj gpt_neo", _UNFUSED),
     **_rows("bloom codegen dbrx falcon falcon_h1 gpt2 gpt_bigcode gpt_neox mpt jamba", _UNFUSED),
     **_rows("gemma3n gemma4 granitemoehybrid hunyuan_v1_moe lfm2 lfm2_moe minimax", _UNFUSED),
@@ -92,10 +93,16 @@ _MULTIMODAL = ("Gemma3", "Llava", "Mistral3", "Qwen2_5_VL", "Qwen3_5", "Qwen3VL"
 _MODELLING_FILE = re.compile(r"transformers\.models\.(\w+)\.modeling_\1")
 # A row describes the language model's classes, by the ends of their names.
 _KINDS = ("DecoderLayer", "Attention", "MLP", "RMSNorm")
-_OTHER_TOWERS = re.compile("Vision|Cross|Patch")
+_OTHER_CLASSES = re.compile("Vision|Cross|Patch|Weightless")
 _SHARING_KINDS = ("Attention", "Attention2", "MLP", "FFN", "GatedActDense")
-# Packages whose decorators only note a function's results, or pick a kernel.
-_WRAPPERS = ("transformers.utils.", "torch.utils._contextlib", "kernels._internals.layer.")
+# Packages whose decorators only note a function's results, rename its arguments, checkpoint it, or
+# pick a kernel.
+_WRAPPERS = (
+    "transformers.utils.",
+    "transformers.modeling_layers",
+    "torch.utils._contextlib",
+    "kernels._internals.layer.",
+)
 
 
 def family_of(cls: type) -> Family | None:
@@ -107,7 +114,7 @@ def family_of(cls: type) -> Family | None:
 
 def pattern_of(cls: type) -> Pattern | None:
     family = family_of(cls)
-    if family is None or _OTHER_TOWERS.search(cls.__name__):
+    if family is None or _OTHER_CLASSES.search(cls.__name__):
         return None
     patterns = zip(_KINDS, (family.layer, family.attention, family.mlp, family.norm), strict=True)
     return next((x for kind, x in patterns if cls.__name__.endswith(kind)), None)
@@ -131,6 +138,10 @@ def is_diffusers_code(cls: type, method: str) -> bool:
 
 def home_of(function: object) -> str | None:
     """The module whose code this is, under known decorators. A patch cannot copy that."""
+    if isinstance(function, nn.Module):  # `kernels` makes a function a module.
+        forward = type(function).forward
+        is_kernels = (home_of(forward) or "").startswith("kernels.")
+        function = inspect.getclosurevars(forward).nonlocals.get("func") if is_kernels else None
     if not isinstance(function, types.FunctionType):
         return None
     home = function.__globals__.get("__name__", "")

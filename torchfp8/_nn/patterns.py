@@ -68,6 +68,8 @@ class DecoderLayer(NamedTuple):
     idle: tuple[str, ...] = ()
     #: Once recognised, the arguments that it passes on to attention, with their defaults.
     arguments: Mapping[str, object] = {}
+    #: Old names of those, which only its own forward takes.
+    renamed: frozenset[str] = frozenset()
 
 
 Pattern = TorchNorm | WrittenOutNorm | Mlp | Attention | DecoderLayer

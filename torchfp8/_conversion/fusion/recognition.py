@@ -4,6 +4,7 @@ import builtins
 import inspect
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,23 +45,27 @@ def by_table(module: nn.Module) -> Match | None:
     elif isinstance(pattern, DecoderLayer):
         parameters = list(inspect.signature(cls.forward).parameters.values())[2:]
         named = (x for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD)
-        pattern = pattern._replace(arguments={x.name: x.default for x in named})
+        arguments = {x.name: x.default for x in named}
+        pattern = pattern._replace(arguments=arguments, renamed=_old_argument_names(cls.forward))
     elif isinstance(pattern, Attention):
         # OLMo clips its projections' outputs in place, which a stack's cannot be.
         assumptions.append(lambda x: getattr(x.config, "clip_qkv", None) is None)
         pattern = pattern._replace(after_rotation=_after_rotation(cls) if pattern.rotates else None)
-    elif hasattr(cls, "_norm"):
-        if families.home_of(cls._norm) != cls.__module__:
-            return None
-        assumptions.append(trace.same_method(module, "_norm"))
+    elif isinstance(pattern, WrittenOutNorm):
+        # Its name varies with the family and with the release.
+        pattern = pattern._replace(epsilon="eps") if hasattr(module, "eps") else pattern
+        if hasattr(cls, "_norm"):
+            if families.home_of(cls._norm) != cls.__module__:
+                return None
+            assumptions.append(trace.same_method(module, "_norm"))
     return Match(pattern, assumptions)
 
 
 def _after_rotation(cls: Any) -> AfterRotation | None:
     """A copy of attention's forward, with globals of its own in which rotating changes nothing."""
-    own, home = cls.forward, sys.modules[cls.__module__]
+    own, home = inspect.unwrap(cls.forward), sys.modules[cls.__module__]
     is_own = all(families.home_of(getattr(home, name, None)) == home.__name__ for name in _ROPE)
-    if not is_own or hasattr(own, "__wrapped__"):
+    if not is_own:
         return None
     read = {
         name: vars(home)[name] for name in (*own.__code__.co_names, *_ROPE) if name in vars(home)
@@ -72,9 +77,35 @@ def _after_rotation(cls: Any) -> AfterRotation | None:
     def applies_its_norms(module: nn.Module) -> bool:
         return hasattr(module, "q_norm") == (has_norms and getattr(module, "use_qk_norm", True))
 
-    return AfterRotation(
-        forward, [applies_its_norms, *(_same_global(home, *x) for x in read.items())]
-    )
+    def has_no_other_kernel(module: nn.Module) -> bool:
+        """`kernelize` gives these a forward of their own."""
+        return all(
+            "forward" not in x.__dict__ for x in getattr(module, "_kernel_funcs", {}).values()
+        )
+
+    assumptions = [
+        applies_its_norms,
+        has_no_other_kernel,
+        *(_same_global(home, *x) for x in read.items()),
+    ]
+    return AfterRotation(_decorated_like(cls.forward, forward), assumptions)
+
+
+def _decorated_like(outer: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`forward` inside copies of the decorators of `outer`, which may rename its arguments."""
+    if (wrapped := getattr(outer, "__wrapped__", None)) is None:
+        return forward
+    inner = types.CellType(_decorated_like(wrapped, forward))
+    cells = tuple(inner if x.cell_contents is wrapped else x for x in outer.__closure__)
+    return types.FunctionType(outer.__code__, outer.__globals__, None, outer.__defaults__, cells)
+
+
+def _old_argument_names(forward: Any) -> frozenset[str]:
+    """Those that transformers' `deprecate_kwarg` renames."""
+    if not hasattr(forward, "__wrapped__"):
+        return frozenset()
+    own = inspect.getclosurevars(forward).nonlocals.get("old_name")
+    return _old_argument_names(forward.__wrapped__) | ({own} if own else set())
 
 
 def _as_they_are(q: Tensor, k: Tensor, *_: object) -> tuple[Tensor, Tensor]:

@@ -181,8 +181,9 @@ def _run(module: Any, cls: Any, match: Match, args: tuple[Any, ...], kwargs: dic
     )
     output = None
     if applies and isinstance(pattern, DecoderLayer):
-        given = dict(zip(pattern.arguments, args[1:], strict=False))
-        output = decoder_layer(module, pattern, x, {**pattern.arguments, **given, **rest})
+        if not any(name in pattern.renamed for name in rest):
+            given = dict(zip(pattern.arguments, args[1:], strict=False))
+            output = decoder_layer(module, pattern, x, {**pattern.arguments, **given, **rest})
     elif applies and isinstance(pattern, Attention) and len(args) <= 1:
         output = attention(module, pattern, cls.forward, x, **rest)
     elif applies and len(args) <= 1 and not rest and all(f(module, x) for f in match.conditions):
