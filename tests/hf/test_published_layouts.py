@@ -51,11 +51,9 @@ def quantized(weight, tile, dtype):
     each = each[: weight.shape[0], : weight.shape[1]]
     codes = (weight / each).clamp(-448, 448).to(E4M3)
     scale = scale.to(torch.float8_e8m0fnu).view(dtype) if dtype.itemsize == 1 else scale.to(dtype)
-    return (
-        codes,
-        scale.squeeze() if tile == TENSOR else scale,
-        (codes.float() * each).to(weight.dtype),
-    )
+    if tile == TENSOR:  # compressed-tensors, whose scales are bf16, keeps one dimension.
+        scale = scale.view(1) if dtype == torch.bfloat16 else scale.squeeze()
+    return codes, scale, (codes.float() * each).to(weight.dtype)
 
 
 def publish(model, directory, config, tile, suffix, dtype=torch.float32, change=dict):

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import shutil
+from importlib.metadata import version
 
 import pytest
 import released_models as models
@@ -16,7 +17,12 @@ MODELS = sorted(path.stem.removeprefix("model_") for path in FILES_2.glob("model
 
 
 def load(name):
-    return torch.load(FILES_2 / name, weights_only=False)
+    loaded = torch.load(FILES_2 / name, weights_only=False)
+    modules = loaded.modules() if isinstance(loaded, torch.nn.Module) else ()
+    is_theirs = any(type(x).__module__.startswith("transformers.models.") for x in modules)
+    if is_theirs and not version("transformers").startswith("5.17."):
+        pytest.skip("transformers cannot run its modules from another release's pickle")
+    return loaded
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -34,6 +34,11 @@ class StandIn:
     def __hash__(self) -> int:
         return hash(self._float8_module)
 
+    @property
+    def forward(self) -> Any:
+        """transformers' checkpointing looks for this on the class."""
+        return self._float8_module.forward
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """For `isinstance` and `super()`."""
