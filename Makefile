@@ -86,7 +86,7 @@ $(VENV)/axolotl/.installed: requirements-axolotl.txt $(VENV)/.base
 test-newest: test-axolotl
 	mkdir -p build/newest
 	find build/newest -mindepth 1 -maxdepth 1 ! -name .venv ! -name build -exec rm -r {} +
-	git ls-files -z | xargs -0 cp -p --parents -t build/newest
+	git ls-files -z | xargs -0 cp --parents -t build/newest
 	sed -i -E 's/^(torch|torchao|transformers|peft|trl|diffusers|lightning)==.*/\1/' \
 	    build/newest/requirements-dev.txt
 	PIP_UPGRADE=1 $(MAKE) -C build/newest .venv/.dev VENV=.venv
