@@ -19,7 +19,7 @@ def without(*paths: str) -> list[str]:
 
 
 GEMMS = [*files("ops", "scaled_mm"), *files("nn", "linear", "cuda_graphs")]
-EXPERTS_AND_LOSS = files("nn", "grouped_linear", "loss", "experts")
+EXPERTS_AND_LOSS = files("nn", "grouped_linear", "loss", "experts", "expert_gate")
 FUSION = [
     *files("ops", "activation_operators", "producer_operators"),
     *files("nn", "decoder", "mlp", "shared_casts"),

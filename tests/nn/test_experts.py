@@ -6,8 +6,22 @@ import warnings
 
 import pytest
 import torch
-import torch.nn.functional as F
-from functorch.compile import make_boxed_func
+from expert_models import (
+    EXPERTS,
+    FAMILIES,
+    INNER,
+    WIDTH,
+    Calls,
+    OwnExperts,
+    check_converts,
+    config_of,
+    experts_of,
+    language_model,
+    randomized,
+    routed,
+    sorted_tokens,
+    step,
+)
 from support import (
     assert_fp8_rounding_of,
     assert_identical,
@@ -15,136 +29,14 @@ from support import (
     converted_names,
     gradients,
     reasons,
-    relative_error,
 )
 from torch import nn
-from torch._dynamo.backends.common import aot_autograd
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torchfp8
-from examples.saved_bytes import saved_bytes
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore:torchfp8. (cuBLASLt|sm_)")
-
-WIDTH, INNER, EXPERTS = 32, 64, 4
-SIZES = {
-    "vocab_size": 64,
-    "hidden_size": WIDTH,
-    "intermediate_size": INNER,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "num_experts_per_tok": 2,
-    "pad_token_id": 0,
-}
-FAMILIES = {
-    "mixtral": {"num_local_experts": EXPERTS},
-    "qwen3_moe": {"num_experts": EXPERTS, "moe_intermediate_size": INNER},
-    "olmoe": {"num_experts": EXPERTS},
-    "gpt_oss": {"num_local_experts": EXPERTS, "head_dim": 16},
-    "deepseek_v3": {
-        "n_routed_experts": EXPERTS,
-        "moe_intermediate_size": INNER,
-        "first_k_dense_replace": 0,
-        "n_group": 1,
-        "topk_group": 1,
-    },
-    "llama4_text": {"num_local_experts": EXPERTS, "intermediate_size_mlp": INNER, "head_dim": 16},
-}
-
-
-def config_of(family):
-    return transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES[family])
-
-
-def language_model(device, family="mixtral"):
-    return transformers.AutoModelForCausalLM.from_config(config_of(family)).to(device)
-
-
-def randomized(module):
-    for parameter in module.parameters():
-        nn.init.normal_(parameter, std=0.3)
-    return module
-
-
-def experts_of(device, family="mixtral"):
-    modules = language_model(device, family).named_modules()
-    return randomized(next(module for name, module in modules if name.endswith(".experts")))
-
-
-def routed(device, tokens=24, seed=0):
-    """The last expert is idle."""
-    torch.manual_seed(seed)
-    scores, index = torch.rand(tokens, EXPERTS - 1, device=device).topk(2)
-    return (
-        torch.randn(tokens, WIDTH, device=device).requires_grad_(),
-        index,
-        scores.requires_grad_(),
-    )
-
-
-def step(module, inputs, forward=None):
-    """The output, then the gradients of the inputs and of the parameters."""
-    output = (module if forward is None else forward)(*inputs)
-    leaves = [x for x in (*inputs, *module.parameters()) if x.requires_grad]
-    return [output.detach(), *torch.autograd.grad(output, leaves, output.new_ones(output.shape))]
-
-
-class Calls(TorchDispatchMode):
-    """Counts the FP8 products, the casts and the fused gates."""
-
-    products = weight_casts = gates = token_casts = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        name = func.name()
-        self.products += name == "torchfp8::_grouped_scaled_mm"
-        self.weight_casts += name == "torchfp8::_grouped_quantize" and args[0].dim() == 3
-        self.token_casts += name == "torchfp8::_grouped_quantize" and args[0].dim() == 2
-        self.gates += name.startswith("torchfp8::_gate_")
-        return func(*args, **(kwargs or {}))
-
-
-def check_converts(plain, inputs, products=6):
-    converted = converted_copy(plain)
-    with Calls() as calls:
-        actual = step(converted, inputs)
-    assert calls.products == products
-    expected = step(plain, inputs)
-    assert_fp8_rounding_of(actual[0], expected[0])
-    for ours, theirs in zip(actual[1:], expected[1:], strict=True):
-        assert (ours - theirs).norm() <= 0.2 * theirs.norm()
-    # What is left with FP8 off is our routing, which must be exactly the original's.
-    with torchfp8.autocast(recipe=torchfp8.Recipe(None, None, None)):
-        torch.testing.assert_close(step(converted, inputs), expected, rtol=1e-3, atol=1e-3)
-    with torchfp8.autocast(enabled=False):
-        assert_identical(converted(*inputs), expected[0])
-
-
-def swiglu_experts(w1, w2, w3, x, counts):
-    offsets = counts.cumsum(0, dtype=torch.int32)
-    gate = torch._grouped_mm(x.bfloat16(), w1.bfloat16().transpose(-2, -1), offs=offsets)
-    up = F.grouped_mm(x.bfloat16(), w3.mT.to(torch.bfloat16), offs=offsets)
-    return torch._grouped_mm(F.silu(gate) * up, w2.bfloat16().mT, offsets).type_as(x)
-
-
-class OwnExperts(nn.Module):
-    """In torchtitan's manner: fp32 parameters, and a helper that multiplies their bf16 copies."""
-
-    def __init__(self):
-        super().__init__()
-        self.w1, self.w3 = (nn.Parameter(torch.empty(EXPERTS, INNER, WIDTH)) for _ in range(2))
-        self.w2 = nn.Parameter(torch.empty(EXPERTS, WIDTH, INNER))
-
-    def forward(self, x, counts):
-        return swiglu_experts(self.w1, self.w2, self.w3, x, counts)
-
-
-def sorted_tokens(device, tokens=24, seed=0):
-    torch.manual_seed(seed)
-    counts = torch.randint(EXPERTS, (tokens,), device=device).bincount(minlength=EXPERTS)
-    return torch.randn(tokens, WIDTH, device=device, requires_grad=True), counts
 
 
 @pytest.fixture(params=["transformers", "own"])
@@ -404,80 +296,6 @@ def test_checkpointing_changes_nothing(device, case, reentrant):
     output.sum().backward()
     twin(*inputs(device)).sum().backward()
     assert_identical(gradients(experts), gradients(twin))
-
-
-@pytest.mark.parametrize("recipe", ["rowwise", "blockwise", "mxfp8"])
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text"])
-def test_the_gate_writes_the_operands_of_both_gemms(device, family, recipe):
-    plain = experts_of(device, family)
-    plain.limit = 2.0  # So that gpt-oss's clamps act.
-    inputs = routed(device, 200)[: 1 if family == "llama4_text" else 3]
-    with Calls() as calls:
-        actual = step(converted_copy(plain, recipe), inputs)
-    # Only the input and the output's gradient are read to be cast.
-    assert (calls.gates, calls.token_casts) == (2, 2)
-    unfused, exact = step(converted_copy(plain, recipe, fuse=False), inputs), step(plain, inputs)
-    for ours, theirs, right in zip(actual, unfused, exact, strict=True):
-        assert relative_error(ours, right) <= 1.5 * relative_error(theirs, right) + 1e-5
-
-
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
-def test_the_fused_gate_compiles_whole(device, family, fresh_compiler):
-    experts, graphs = converted_copy(experts_of(device, family)), []
-    keep = aot_autograd(fw_compiler=lambda x, _: graphs.append(x.code) or make_boxed_func(x))
-    compiled = torch.compile(experts, backend=keep, fullgraph=True, dynamic=True)
-    for tokens in (24, 50):
-        inputs = routed(device, tokens)
-        torch.testing.assert_close(step(experts, inputs, compiled), step(experts, inputs))
-    assert [("_gate_forward" in x, "_gate_backward" in x) for x in graphs] == [
-        (True, False),
-        (False, True),
-    ]
-
-
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
-def test_a_hook_or_a_patch_on_the_gate_still_runs(device, family, monkeypatch):
-    experts, inputs = converted_copy(experts_of(device, family)), routed(device)
-    nn.init.zeros_(getattr(experts, "down_proj_bias", torch.ones(1)))
-    assert experts(*inputs).any()
-    with monkeypatch.context() as patch:
-        patch.setattr(type(experts).__mro__[-3], "_apply_gate", lambda _, x: 0 * x[:, ::2])
-        assert not experts(*inputs).any()
-    if family == "mixtral":
-        experts.act_fn.register_forward_hook(lambda *arguments: 0 * arguments[-1])
-        assert not experts(*inputs).any()
-
-
-@pytest.mark.parametrize("recipe", ["rowwise", "blockwise", "mxfp8"])
-def test_with_qwen3s_proportions_the_layer_saves_under_six_tenths(device, recipe):
-    sizes = {"hidden_size": 256, "moe_intermediate_size": 96, "num_experts": 16}
-    config = transformers.Qwen3MoeConfig(**sizes, num_experts_per_tok=8)
-    config._experts_implementation = "grouped_mm"
-    layer = transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeSparseMoeBlock(config)
-    layer = randomized(layer).to(device, torch.bfloat16)
-    x = torch.randn(1, 512, 256, device=device, dtype=torch.bfloat16, requires_grad=True)
-    assert saved_bytes(converted_copy(layer, recipe), x) <= 0.6 * saved_bytes(layer, x)
-
-
-@pytest.mark.parametrize("compiles", [False, True])
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
-@pytest.mark.parametrize("recipe", ["rowwise", "mxfp8"])
-def test_a_step_never_dequantizes_a_stored_stack(device, recipe, family, compiles, fresh_compiler):
-    plain = experts_of(device, family).requires_grad_(False)
-    stored = converted_copy(plain, recipe, store_frozen=True)
-    assert all(record.notes[0].startswith("stored as") for record in torchfp8.summary(stored))
-    run = torch.compile(stored, backend="aot_eager", fullgraph=True) if compiles else stored
-    step(stored, routed(device), run)
-    with torch.autograd.profiler.profile() as profile:
-        actual = step(stored, routed(device), run)
-    names = [event.name.removeprefix("torchfp8::") for event in profile.function_events]
-    assert "_dequantize" not in names
-    assert "_requantize" in names
-    expected = step(converted_copy(plain, recipe), routed(device))
-    assert_identical(actual[0], expected[0])
-    assert_fp8_rounding_of(actual[1], step(plain, routed(device))[1], 0.2)
-    torchfp8.convert_from_float8(stored)
-    assert_fp8_rounding_of(stored.down_proj, plain.down_proj)
 
 
 def test_a_users_frozen_experts_are_stored(device):
