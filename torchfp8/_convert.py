@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Literal, TypeVar
 
 from torch import nn
@@ -10,6 +11,7 @@ from torch import nn
 from torchfp8._apply import convert, convert_back
 from torchfp8._conversion.selection import Filter, as_patterns
 from torchfp8._recipe import Recipe, as_recipe
+from torchfp8._state.site_state import SiteState
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -60,6 +62,7 @@ def convert_to_float8(
     chosen = None if recipe is None else as_recipe(recipe)
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn is {filter_fn!r}. Pass a function of (module, name), or None.")
+    trl = _watch_trainers()
     convert(
         model,
         chosen,
@@ -71,10 +74,8 @@ def convert_to_float8(
         experts=experts,
         store_frozen=store_frozen,
     )
-    if _may_meet_a_trainer(model):
-        from torchfp8 import _trl
-
-        _trl.notice_conversion(model, has_chosen_recipe=chosen is not None)
+    if trl is not None:
+        trl.notice_conversion(model, has_chosen_recipe=chosen is not None)
     return model
 
 
@@ -90,9 +91,15 @@ def convert_from_float8(model: Model) -> Model:
     return model
 
 
-def _may_meet_a_trainer(model: nn.Module) -> bool:
-    """The Trainer takes seconds to import, so only a model that TRL could be given waits for it."""
-    if "transformers.trainer" in sys.modules:
-        return True
-    is_pretrained = any(hasattr(type(each), "config_class") for each in model.modules())
-    return is_pretrained and importlib.util.find_spec("trl") is not None
+def _watch_trainers() -> ModuleType | None:
+    """The Trainer takes seconds to import, so only a process that could run TRL waits for it."""
+    could_run_trl = "transformers.modeling_utils" in sys.modules and importlib.util.find_spec("trl")
+    if not (could_run_trl or "transformers.trainer" in sys.modules):
+        return None
+    from torchfp8 import _trl
+
+    _trl.watch_trainers()
+    return _trl
+
+
+SiteState.on_unpickled = _watch_trainers

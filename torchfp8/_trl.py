@@ -2,7 +2,7 @@
 
 These trainers learn from small differences between log-probabilities, which FP8 in only one of the
 two models would swamp. TRL loads the reference itself, and a model cannot see its trainer. So the
-first conversion gives every Trainer a callback, which is idle unless its model is converted.
+first model that is converted, or unpickled so, gives every Trainer a callback, idle for others.
 """
 
 import gc
@@ -83,7 +83,6 @@ class _Teachers(dict[object, object]):
 
 
 def notice_conversion(model: nn.Module, has_chosen_recipe: bool) -> None:
-    _watch_trainers()
     for trainer in _trainers:
         policy = trainer.model
         if policy is not None and not set(policy.modules()).isdisjoint(model.modules()):
@@ -102,7 +101,7 @@ def trainer_calling(callback: TrainerCallback) -> Trainer | None:
 
 
 @cache
-def _watch_trainers() -> None:
+def watch_trainers() -> None:
     DEFAULT_CALLBACKS.append(Float8References)  # type: ignore[arg-type]
     # Those that exist already, as in `convert_to_float8(trainer.model)`.
     for each in gc.get_referrers(*_with_subclasses(Trainer)):

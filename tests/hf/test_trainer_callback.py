@@ -224,6 +224,19 @@ def test_each_model_that_model_init_makes_is_converted_before_it_is_wrapped(devi
         assert torchfp8.summary(made.model)[-1].notes == ("fused with the loss",)
 
 
+def test_the_loss_is_fused_and_unfused_under_accelerates_autocast(device, tmp_path):
+    made = trainer(tmp_path, device, max_steps=1, bf16=True)
+    made.add_callback(fp8(fuse_loss=True))
+    made.train()
+    assert torchfp8.summary(made.model)[-1].notes == ("fused with the loss",)
+    tokens = torch.tensor(TOKENS, device=device)
+    assert made.model.train()(tokens, labels=tokens).logits is None
+    torchfp8.convert_from_float8(made.model)
+    logits = made.model(tokens, labels=tokens).logits
+    assert logits.dtype == torch.float32
+    assert logits.equal(logits.bfloat16().float())  # Autocast still runs.
+
+
 def test_without_a_recipe_it_keeps_the_models(device, tmp_path):
     torchfp8.hf.export(llama(), tmp_path / "model", scheme="row")
     arguments = transformers.TrainingArguments(**settings(tmp_path, device))

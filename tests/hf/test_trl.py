@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import pickle
 
 import pytest
 import torch
@@ -127,12 +128,25 @@ def test_converting_the_policy_is_all_that_dpo_needs(make, folder, precompute):
     assert set(recipes(policy)) == {"rowwise", None}
 
 
+def forget_conversions():
+    """As in a process that has converted nothing."""
+    callbacks = transformers.trainer.DEFAULT_CALLBACKS
+    callbacks[:] = [each for each in callbacks if each is not _trl.Float8References]
+    _trl.watch_trainers.cache_clear()
+
+
+def test_a_reference_follows_a_policy_that_another_process_converted(make, folder):
+    pickled = pickle.dumps(torchfp8.convert_to_float8(load(folder)))
+    forget_conversions()
+    trainer = make("DPO", PAIRS, model=pickle.loads(pickled), callback=[])
+    assert recipes(trainer.ref_model) == [*["rowwise"] * 7, None]
+    assert first_step(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-4)
+
+
 @pytest.mark.parametrize("is_first_conversion", [False, True])
 def test_a_policy_may_be_converted_after_the_constructor(make, is_first_conversion):
     if is_first_conversion:
-        callbacks = transformers.trainer.DEFAULT_CALLBACKS
-        callbacks[:] = [each for each in callbacks if each is not _trl.Float8References]
-        _trl._watch_trainers.cache_clear()
+        forget_conversions()
     trainer = make("DPO", PAIRS, callback=[], given={"eval_dataset": pairs()})
     torchfp8.convert_to_float8(trainer.model, skip="k_proj")
     assert trainer.evaluate()["eval_loss"] == pytest.approx(math.log(2), abs=1e-4)

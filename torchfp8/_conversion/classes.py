@@ -65,7 +65,7 @@ def unswapped(cls: type) -> type:
 def has_foreign_forward(module: nn.Module) -> bool:
     """Whether the instance has a forward that a change of class would not reach."""
     attributes = vars(module)
-    if "forward" not in attributes or _parallel_experts_cell(module) is not None:
+    if "forward" not in attributes or _forward_cell(module) is not None:
         return False
     # accelerate's hooks look up `_old_forward` on every call.
     forward = attributes.get("_old_forward" if "_hf_hook" in attributes else "forward")
@@ -82,26 +82,36 @@ def wraps_class_forward(module: nn.Module) -> bool:
 
 def swap(module: nn.Module, counterpart: Callable[[type], type]) -> None:
     bound = [name for name, value in vars(module).items() if _is_class_forward(module, value)]
-    cell = _parallel_experts_cell(module)
+    cell = _forward_cell(module)
     module.__class__ = rebased(type(module), counterpart)
+    method = types.MethodType(type(module).forward, module)
     if cell is not None:
-        cell.cell_contents = types.MethodType(type(module).forward, module)
+        is_bound = isinstance(cell.cell_contents, types.MethodType)
+        cell.cell_contents = method if is_bound else method.__func__
     for name in bound:
-        setattr(module, name, types.MethodType(type(module).forward, module))
+        setattr(module, name, method)
 
 
-def _parallel_experts_cell(module: nn.Module) -> types.CellType | None:
-    """Where transformers' expert parallelism holds the class's forward for this module.
+def _forward_cell(module: nn.Module) -> types.CellType | None:
+    """Where a library's wrapper, made for this module alone, holds the class's forward.
 
-    `from_pretrained` wraps it on the instance, before anyone could convert the model.
+    Both may come before anyone could convert the model: the Trainer has Accelerate add autocast
+    before its first event, and `from_pretrained` adds expert parallelism.
     """
-    wrapper = vars(module).get("forward")
-    if not isinstance(wrapper, types.FunctionType) or not hasattr(module, "has_gate"):
+    if "_original_forward" in vars(module):
+        library = "torch.amp.autocast_mode"
+    elif hasattr(module, "has_gate"):
+        library = "transformers.distributed.tensor_parallel"
+    else:
         return None
-    if wrapper.__module__ != "transformers.distributed.tensor_parallel":
-        return None
-    cells = wrapper.__closure__ or ()
-    return next((cell for cell in cells if _is_class_forward(module, cell.cell_contents)), None)
+    wrapper, own = vars(module).get("forward"), type(module).forward
+    while wrapper is not None:
+        if getattr(wrapper, "__globals__", {}).get("__name__") == library:
+            for cell in wrapper.__closure__ or ():
+                if cell.cell_contents is own or _is_class_forward(module, cell.cell_contents):
+                    return cell
+        wrapper = getattr(wrapper, "__wrapped__", None)
+    return None
 
 
 def rebased(cls: type, counterpart: Callable[[type], type]) -> type:

@@ -169,7 +169,7 @@ def _fused_class(cls: type[nn.Module]) -> type:
 
     def forward(self: FusedLoss, *args: object, **kwargs: object) -> object:
         labels = args[position] if len(args) > position else kwargs.get("labels")
-        # A wrapper on the instance, such as Accelerate's, still calls this once fusion is off.
+        # A user's wrapper on the instance still calls this once fusion is off.
         can_fuse = labels is not None and isinstance(self, FusedLoss)
         if can_fuse and (self.training or self._float8_loss_only):
             reason = _call_obstacle(self)

@@ -109,6 +109,8 @@ class SiteState:
 
     #: torchfp8.distributed sets this, so that the layers below it need not import it.
     make_parallel: ClassVar[Callable[[SiteState], Parallel]]
+    #: Likewise set from above. A pickle brings a converted model to a process without conversion.
+    on_unpickled: ClassVar[Callable[[], object]]
     #: The `fuse` that its model was converted with.
     fuse: bool | None = None
     #: The name of the recipe that was asked for, where experts take another.
@@ -130,6 +132,8 @@ class SiteState:
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
+        if state:
+            SiteState.on_unpickled()
         if "cohort" in state:  # Its name in older pickles.
             self.group = vars(self).pop("cohort")
         if state and "fuse" not in state:  # In older pickles, fusion was off unless asked for.
