@@ -9,6 +9,7 @@
 #include "core/producer_job.h"
 #include "core/quantize_job.h"
 #include "core/rope_job.h"
+#include "core/rounding_job.h"
 #include "core/transpose_job.h"
 
 namespace torchfp8 {
@@ -30,8 +31,7 @@ class Kernels {
   virtual void transpose(const TransposeJob& job) const = 0;
   // Writes [padded(lines), padded(depth)] values. `x` is not empty.
   virtual void dequantize(const Quantized& x, void* values, Dtype dtype) const = 0;
-  // Always true of fp32.
-  virtual bool dequantizes_to(Dtype dtype) const = 0;
+  virtual void round_stochastically(const RoundingJob& job) const = 0;
 
   virtual void group_table(const GroupTableJob& job) const = 0;
   virtual void grouped_quantize(const GroupedQuantizeJob& job) const = 0;

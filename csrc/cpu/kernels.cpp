@@ -1,8 +1,7 @@
-// The small CPU kernels: amax, scale, dequantize and delayed scaling's state.
+// The small CPU kernels: amax, scale, dequantize, rounding and delayed scaling's state.
 #include "cpu/kernels.h"
 
 #include <array>
-#include <stdexcept>
 
 #include "cpu/panels.h"
 #include "cpu/traversal.h"
@@ -47,11 +46,32 @@ void CpuKernels::scale(const float* amax, int64_t count, const Scaling& scaling,
 }
 
 void CpuKernels::dequantize(const Quantized& x, void* values, Dtype dtype) const {
-  if (!dequantizes_to(dtype)) {
-    throw std::invalid_argument("the CPU kernel dequantizes to fp32 only");
-  }
-  const Panel whole{0, padded(x.extent.lines), 0, padded(x.extent.depth)};
-  decode_panel(lanes_, x, whole, static_cast<float*>(values), threads_);
+  const int64_t lines = padded(x.extent.lines);
+  const int64_t pitch = padded(x.extent.depth);
+  const int shares = thread_count(threads_, lines, lines * pitch);
+  in_shares(shares, lines, [&](int /*share*/, int64_t begin, int64_t end) {
+    constexpr int64_t kRun = int64_t{8} * kBlock;
+    std::array<float, kRun> buffer;
+    for (int64_t line = begin; line < end; ++line) {
+      for (int64_t depth = 0; depth < pitch; depth += kRun) {
+        const Panel run{line, 1, depth, std::min(kRun, pitch - depth)};
+        decode_panel(lanes_, x, run, buffer.data(), 1);
+        const int64_t offset = ((line * pitch) + depth) * element_bytes(dtype);
+        lanes_.narrow(buffer.data(), run.depth, dtype, static_cast<char*>(values) + offset);
+      }
+    }
+  });
+}
+
+void CpuKernels::round_stochastically(const RoundingJob& job) const {
+  in_row_shares(threads_, job.x, [&](int /*share*/, int64_t begin, int64_t end) {
+    const RoundingJob own = job;  // A store of a byte could change any other, to the compiler.
+    for (int64_t row = begin; row < end; ++row) {
+      for (int64_t column = 0; column < own.x.columns; ++column) {
+        own.data[(row * padded(own.x.columns)) + column] = own.code_at(row, column);
+      }
+    }
+  });
 }
 
 void CpuKernels::advance_history(const AdvanceJob& job) const {

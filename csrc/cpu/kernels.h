@@ -18,7 +18,7 @@ class CpuKernels final : public Kernels {
   void quantize(const QuantizeJob& job) const override;
   void transpose(const TransposeJob& job) const override;
   void dequantize(const Quantized& x, void* values, Dtype dtype) const override;
-  bool dequantizes_to(Dtype dtype) const override { return dtype == Dtype::kFloat32; }
+  void round_stochastically(const RoundingJob& job) const override;
   void group_table(const GroupTableJob& job) const override;
   void grouped_quantize(const GroupedQuantizeJob& job) const override;
   void requantize(const RequantizeJob& job) const override;

@@ -28,6 +28,7 @@ void register_kernels(torch::Library& library) {
   library.impl("_rope_backward", TORCH_FN(rope_backward));
   library.impl("_transpose", TORCH_FN(transpose));
   library.impl("_dequantize", TORCH_FN(dequantize));
+  library.impl("_round_weight", TORCH_FN(round_weight));
   library.impl("_pack_scale", TORCH_FN(pack_scale));
   library.impl("_unpack_scale", TORCH_FN(unpack_scale));
   library.impl("_group_table", TORCH_FN(group_table));
@@ -83,6 +84,7 @@ TORCH_LIBRARY(torchfp8, library) {
            "_transpose(Tensor data, Tensor scale, str scaling, Tensor? after=None) "
            "-> (Tensor, Tensor)",
            "_dequantize(Tensor data, Tensor scale, str scaling, ScalarType dtype) -> Tensor",
+           "_round_weight(Tensor x, str scaling, Tensor? old_scale=None) -> (Tensor, Tensor)",
            "_pack_scale(Tensor grid, str scaling) -> Tensor",
            "_unpack_scale(Tensor scale, str scaling, SymInt rows, SymInt columns) -> Tensor",
            "_group_table(Tensor offsets, SymInt rows) -> Tensor",
@@ -142,8 +144,9 @@ TORCH_LIBRARY_IMPL(torchfp8, Autograd, library) {
                            "_activation_forward", "_activation_backward", "_add_scaled_mm"}) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
-  for (const char* name : {"_group_table", "_grouped_line_amax", "_grouped_quantize",
-                           "_grouped_scaled_mm", "_grouped_scaled_mm.one_gemm", "_grouped_mm"}) {
+  for (const char* name :
+       {"_group_table", "_grouped_line_amax", "_grouped_quantize", "_grouped_scaled_mm",
+        "_grouped_scaled_mm.one_gemm", "_grouped_mm", "_round_weight"}) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
   for (const char* name : {"_scaled_addmm", "_stack_amax_candidates", "_stack_line_amax",

@@ -247,9 +247,9 @@ TEST_CASE("the same pass gives block amaxes and column sums", "[quantize][short]
 }
 
 TEST_CASE("dequantize multiplies each code by its own tile's scale", "[dequantize][short]") {
-  Values x = random_values(147, 530);
+  Values x = random_values(131, 1060);
   for (const Tile tile : kTiles) {
-    x.at(140, 300) = tile.is_tensor() ? 1 : NAN;
+    x.at(130, 300) = tile.is_tensor() ? 1 : NAN;
     for (const Scaling scaling : {Scaling{Format::kE4M3, tile, Rounding::kE8M0},
                                   Scaling{Format::kE5M2, tile, Rounding::kNone}}) {
       const Fp8Matrix fp8 = reference::quantize(x, scaling);
@@ -257,9 +257,6 @@ TEST_CASE("dequantize multiplies each code by its own tile's scale", "[dequantiz
       for (const Dtype dtype : kDtypes) {
         const Bytes expected = reference::pack(exact, dtype);
         for (const Backend& backend : backends()) {
-          if (!backend.kernels->dequantizes_to(dtype)) {
-            continue;
-          }
           CAPTURE(backend.name, to_text(scaling), dtype);
           const Buffer<uint8_t> data(backend, fp8.data);
           const Buffer<uint8_t> scale(backend, fp8.scale);

@@ -60,9 +60,12 @@ def test_transformers_runs_an_export(family, scheme, tmp_path):
 
 def test_a_multimodal_model_with_scales_that_bf16_cannot_hold_runs(tmp_path):
     model = torchfp8.convert_to_float8(tiny("llava").requires_grad_(False), store_frozen=True)
-    export(model, tmp_path, scheme="row")
+    export(model, tmp_path / "a", scheme="row")
     expected = torchfp8.convert_from_float8(model)(input_ids=tokens()).logits
-    assert relative_error(served_logits(auto_class("llava"), tmp_path), expected) < 0.02
+    assert relative_error(served_logits(auto_class("llava"), tmp_path / "a"), expected) < 0.02
+    assert_identical(load(tmp_path / "a", frozen=False)(input_ids=tokens()).logits, expected)
+    export(load(tmp_path / "a"), tmp_path / "b", scheme="row")
+    assert_identical(as_bytes(tmp_path / "b"), as_bytes(tmp_path / "a"))
 
 
 @pytest.mark.parametrize("scheme", RECIPES)

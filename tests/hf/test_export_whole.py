@@ -10,6 +10,7 @@ import torch
 from support import assert_identical
 
 import torchfp8
+from benchmarks.measure import peak_bytes
 
 transformers = pytest.importorskip("transformers")
 from safetensors.torch import load_file, save_file  # noqa: E402
@@ -193,3 +194,36 @@ def test_an_export_walks_the_model_no_more_often_for_more_layers(tmp_path, monke
         export(model, tmp_path, overwrite=True)
         monkeypatch.undo()
     assert walks[0] == walks[1]
+
+
+def model_of_three_layers(family):
+    sizes = {"hidden_size": 512, "num_hidden_layers": 3, "vocab_size": 128, "head_dim": 128}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 1}
+    sizes |= {
+        "llama": {"intermediate_size": 1792},
+        "qwen3_moe": {"moe_intermediate_size": 128, "num_experts": 16},
+        "gpt_oss": {"intermediate_size": 128, "num_local_experts": 16},
+    }[family]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config).bfloat16()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss"])
+def test_load_and_export_hold_less_than_a_layer_beside_the_model(family, tmp_path, monkeypatch):
+    peft, model = pytest.importorskip("peft"), model_of_three_layers(family)
+    layer = sum(x.nbytes for x in model.model.layers[0].parameters())
+    whole = sum(x.nbytes for x in model.parameters())
+    monkeypatch.setattr(_publish, "SHARD_BYTES", layer // 8)
+
+    def peak(function, *args, **options):
+        return peak_bytes(lambda _: function(*args, **options), torch.device("cpu"))
+
+    assert peak(export, model, tmp_path / "base", stacked_experts=True) < layer
+    assert peak(load, tmp_path / "base", frozen=False) < whole + layer
+    assert peak(load, tmp_path / "base") < whole / 2 + layer
+    stacks = None if family == "llama" else ["experts.gate_up_proj", "experts.down_proj"]
+    options = {"target_modules": r".*\.[a-z]+_proj", "target_parameters": stacks}
+    for name, base in (("stored", load(tmp_path / "base")), ("bf16", model)):
+        adapted = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, **options))
+        assert peak(export, adapted, tmp_path / name) < layer

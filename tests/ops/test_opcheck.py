@@ -50,6 +50,8 @@ def samples(device):
     yield "_transpose", "tensor", fp8(21, TENSOR)
     yield "_transpose", "squares", (*fp8(21, SQUARE), x)
     yield "_dequantize", "", (*fp8(21, MX), torch.bfloat16)
+    yield "_round_weight", "first", (x[0], MX)
+    yield "_round_weight", "again", (random(150, 21).t(), TENSOR, fp8(21, TENSOR)[1])
     yield "_pad_codes", "", (x[0].byte(),)
     yield "_pack_scale", "", (random(21, 2), LINE)
     yield "_unpack_scale", "", (fp8(21, MX)[1], MX, 21, 150)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchfp8._tensor import rounding
+from torchfp8._native import ops
 from torchfp8._tensor.float8_tensor import Float8Tensor, Kind, is_stored, of_codes
 from torchfp8._tensor.form import Form
 from torchfp8._tensor.wrapper import values_of
@@ -12,16 +12,16 @@ from torchfp8._tensor.wrapper import values_of
 def store(values: Tensor, form: Form) -> Float8Tensor:
     values = values_of(values.detach())
     values = values.float() if values.dtype == torch.float64 else values
-    parts = rounding.rounded(form.matrix_of(values), form.scaling)
-    return of_codes(*parts, form, values.dtype, Kind.STORED)
+    data, scale = ops._round_weight(form.matrix_of(values), form.scaling.text)
+    return of_codes(data, scale, form, values.dtype, Kind.STORED)
 
 
 def stored_again(weight: Float8Tensor) -> Float8Tensor:
     """With what was written to it rounded into new bytes."""
     if weight.written is None:
         return weight
-    parts = rounding.rounded_again(weight.written, weight.form.scaling, weight.rowwise_scale)
-    return of_codes(*parts, weight.form, weight.dtype, Kind.STORED, weight.shape)
+    data, scale = ops._round_weight(weight.written, weight.form.scaling.text, weight.rowwise_scale)
+    return of_codes(data, scale, weight.form, weight.dtype, Kind.STORED, weight.shape)
 
 
 def stored_like(weight: Float8Tensor, values: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ from torchfp8._conversion.sites import sites
 from torchfp8._conversion.storing import UNBUILT
 from torchfp8._nn.projection import is_dtensor
 from torchfp8._scaling import Scaling
+from torchfp8._tensor.float8_tensor import is_stored
+from torchfp8._tensor.wrapper import Wrapper
 from torchfp8.hf import _tensors
 from torchfp8.hf._files import PathLike
 from torchfp8.hf._keys import as_saved
@@ -96,11 +98,9 @@ class Export:
         digest = hashlib.sha256(repr(settings).encode())
         tensors = _tensors.merged_tensors(self._model, self._state)
         for key, tensor in itertools.chain(tensors, self._unbuilt.items()):
-            values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(
-                tensor.detach()
-            )
-            digest.update(key.encode())
-            digest.update(values.flatten().view(torch.uint8).numpy().data)
+            digest.update(f"{key} {tensor.dtype}".encode())
+            for part in _plain_parts(tensor):
+                digest.update(part.detach().cpu().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
     def write(self, writer: ShardWriter) -> None:
@@ -120,6 +120,15 @@ class Export:
             self._model.generation_config.save_pretrained(writer.directory)
         config.quantization_config = plan.config
         config.save_pretrained(writer.directory)
+
+
+def _plain_parts(tensor: Tensor) -> Iterator[Tensor]:
+    if not isinstance(tensor, Wrapper):
+        yield tensor.contiguous()
+        return
+    written = [tensor.written] if is_stored(tensor) and tensor.written is not None else []
+    for part in (*tensor.parts().values(), *written):
+        yield from _plain_parts(part)
 
 
 def _by_keys(

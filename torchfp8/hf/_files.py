@@ -11,6 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+# Note [Two indexes] in _publish.py.
+TRANSFORMERS_INDEX = "model.transformers.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 # With this key, config.json names the file of its weights, or their index.
 WEIGHTS_KEY = "transformers_weights"
@@ -69,6 +71,8 @@ class Shards:
 
     def __init__(self, directory: Path) -> None:
         weights = weights_file(directory)
+        if weights.name == TRANSFORMERS_INDEX:  # Its scales may be rounded.
+            weights = directory / INDEX
         listed = _listed_files(weights) if weights.suffix == ".json" else {}
         self.files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}

@@ -13,6 +13,7 @@ from torchfp8._tensor.float8_tensor import Float8Tensor, Kind, Writes, is_stored
 from torchfp8._tensor.form import Form, grid_of, grid_shape, matrix_shape, packed_scale, padded
 from torchfp8._tensor.stored import store, stored_again
 from torchfp8._tensor.wrapper import values_of
+from torchfp8.hf._adapted import Adapted, merged
 from torchfp8.hf._layouts import ROW, TENSOR, Scheme
 
 _MANTISSA = 0x007FFFFF
@@ -21,7 +22,7 @@ _MAGNITUDE = 0x7F  # Of an e4m3 code.
 
 def encoded(weight: Tensor, scheme: Scheme, scaling: Scaling) -> tuple[Tensor, Tensor]:
     """A matrix's codes and scales. One that is stored keeps its codes, if the format can."""
-    shape = tuple(weight.shape)
+    weight, shape = merged(weight), tuple(weight.shape)
     if is_stored(weight) and _keeps_codes(weight.form, shape, scheme):
         stored = stored_again(weight)
     else:
@@ -118,6 +119,10 @@ def stacked(matrices: Iterator[Tensor], shape: Sequence[int], transposed: bool) 
 
 def unstacked(stack: Tensor, count: int, transposed: bool) -> Iterator[Tensor]:
     """The reverse of `stacked`: `count` matrices, which stay stored where no tile is cut."""
+    if isinstance(stack, Adapted):
+        for index, base in enumerate(unstacked(stack.base, count, transposed)):
+            yield stack.matrix(base, index, transposed)
+        return
     shape = tuple((torch.empty(stack.shape, device="meta").mT if transposed else stack).shape)
     rows, columns = math.prod(shape[:2]) // count, shape[2]
     form = stack.form if is_stored(stack) else None

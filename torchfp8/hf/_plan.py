@@ -14,10 +14,11 @@ from torchfp8._conversion.selection import default_exclusion, obstacle
 from torchfp8._conversion.sites import sites
 from torchfp8._scaling import Scaling
 from torchfp8._tensor.float8_tensor import is_stored
+from torchfp8._tensor.wrapper import values_of
 from torchfp8.hf import _formats, _layouts
-from torchfp8.hf._files import INDEX
+from torchfp8.hf._files import INDEX, TRANSFORMERS_INDEX
 from torchfp8.hf._keys import EXPERT_PARTS, Keys, Shapes, as_saved
-from torchfp8.hf._publish import TRANSFORMERS_INDEX, ShardWriter
+from torchfp8.hf._publish import ShardWriter
 
 # Siblings that vLLM multiplies as one matrix. All of them are quantized, or none.
 _FUSED = (
@@ -118,9 +119,10 @@ class Plan:
             {_module_of(name) for key in keys for name in (key, self._names[key])} - owners - {""}
         )
 
+    @torch.no_grad()
     def write(self, writer: ShardWriter, key: str, tensor: Tensor) -> None:
         """`key` may also be the model's name for a stack that is written one by one."""
-        tensor, name = tensor.detach(), self._names.get(key, key)
+        name = self._names.get(key, key)
         if tensor.dim() == 3 and (parts := self.keys.parts.get(name)):
             is_transposed = self._given.whole.get(key, self.keys.stacks[name].transposed)
             matrices = _formats.unstacked(tensor, len(parts), is_transposed)
@@ -128,8 +130,10 @@ class Plan:
                 self.write(writer, part, matrix)
             return
         if key not in self._quantized:
+            tensor = values_of(tensor)
             if name in self._parameters and tensor.is_floating_point():
-                _check_values(key, tensor)
+                _check_dtype(key, tensor)
+                _check_finite(key, tensor)
             writer.add(key, tensor)
             return
         codes, scale = (self._encoded_stack if tensor.dim() == 3 else self._encoded)(key, tensor)
@@ -138,30 +142,41 @@ class Plan:
             writer.add(f"{key}_scale", scale, INDEX)
             writer.add(key + self._scheme.suffix, scale, TRANSFORMERS_INDEX)
             return
-        # Where transformers renames a row's scale, it leaves its dtype, and the weight takes that.
         if self._scheme.scaling == _layouts.ROW:
-            must_match = (
-                tensor.dtype == torch.bfloat16 and name != key and name not in self.keys.parts
-            )
-            if must_match or torch.equal(scale.to(tensor.dtype).float(), scale):
-                scale = scale.to(tensor.dtype)
+            narrow = scale.to(tensor.dtype)
+            # Where transformers renames a row's scale, the weight takes that scale's dtype.
+            is_renamed = name != key and name not in self.keys.parts
+            if torch.equal(narrow.float(), scale):
+                scale = narrow
+            elif is_renamed and tensor.dtype == torch.bfloat16:
+                writer.add(key + self._scheme.suffix, scale, INDEX)
+                writer.add(key + self._scheme.suffix, narrow, TRANSFORMERS_INDEX)
+                return
         writer.add(key + self._scheme.suffix, scale)
 
     def _encoded(self, key: str, matrix: Tensor) -> tuple[Tensor, Tensor]:
-        _check_values(key, matrix)
+        _check_dtype(key, matrix)
         scaling = self._scalings.get(self._names[key])
         if scaling is None or not self._scheme.has_tiles_of(scaling):
             scaling = self._scheme.scaling
-        return _formats.encoded(matrix, self._scheme, scaling)
+        codes, scale = _formats.encoded(matrix, self._scheme, scaling)
+        # A value that is not finite makes its scale so.
+        is_exponent = scale.dtype == torch.uint8
+        _check_finite(key, scale.view(torch.float8_e8m0fnu).float() if is_exponent else scale)
+        return codes, scale
 
     def _encoded_stack(self, key: str, stack: Tensor) -> tuple[Tensor, Tensor]:
         """It lies as the family's published ones do, and so do its scales, but for a row's."""
         matrices = _formats.unstacked(stack, len(stack), self.keys.whole[key])
-        pairs = [self._encoded(key, matrix) for matrix in matrices]
-        codes, scale = map(torch.stack, zip(*pairs, strict=True))
-        if self.keys.stacks[self._names[key]].transposed == self.keys.is_published_turned:
-            return codes, scale
-        return codes.mT, scale if self._scheme.scaling == _layouts.ROW else scale.mT
+        turns = self.keys.stacks[self._names[key]].transposed != self.keys.is_published_turned
+        codes, scales = None, []
+        for index, (own, scale) in enumerate(self._encoded(key, matrix) for matrix in matrices):
+            own = own.T if turns else own
+            codes = own.new_empty(len(stack), *own.shape) if codes is None else codes
+            codes[index] = own
+            scales.append(scale.T if turns and self._scheme.scaling != _layouts.ROW else scale)
+        assert codes is not None
+        return codes, torch.stack(scales)
 
 
 def _one_by_one(skeleton: PreTrainedModel, keys: Keys, shapes: Shapes, scheme: str) -> Shapes:
@@ -218,9 +233,12 @@ def _fused_group(key: str) -> tuple[str, ...]:
     return (*path, _FUSED_WITH.get(leaf, leaf))
 
 
-def _check_values(key: str, tensor: Tensor) -> None:
+def _check_dtype(key: str, tensor: Tensor) -> None:
     if tensor.element_size() == 1:
         raise ValueError(f"{key} is already {tensor.dtype}. Open the model with torchfp8.hf.load.")
+
+
+def _check_finite(key: str, tensor: Tensor) -> None:
     if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
         raise ValueError(
             f"{key} holds Inf or NaN, so nothing was exported. Use a checkpoint from before "

@@ -8,9 +8,10 @@ the model. The usual index and config.json follow, for servers, which do not rea
 
 Note [Two indexes]
 vLLM takes MX scales only as `weight_scale`, and fails on any other key. transformers takes them
-only as `weight_scale_inv`, and its compressed-tensors route fails on MX experts. So each gets the
-scales in shards of its own, and the last config.json names an index for transformers too. The
-usual index then lacks its metadata, so that transformers raises if it is ever led there.
+only as `weight_scale_inv`, and its compressed-tensors route fails on MX experts. It also fails on a
+row's fp32 scale in a bf16 model whose keys it renames. So it gets such scales in shards of its own,
+and the last config.json names an index for it. The usual index then lacks its metadata, so that
+transformers raises if it is ever led there.
 """
 
 import contextlib
@@ -30,12 +31,18 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from torchfp8.hf import _files
-from torchfp8.hf._files import ADAPTER_CONFIG, CONFIG, INDEX, SINGLE_FILE, PathLike
+from torchfp8.hf._files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    INDEX,
+    SINGLE_FILE,
+    TRANSFORMERS_INDEX,
+    PathLike,
+)
 
 SHARD_BYTES = 2 * 2**30
 STAGING, LOCK = ".unfinished-export", ".export-lock"
 _FIRST_CONFIG, _FIRST_INDEX = ".first-config.json", ".first.safetensors.index.json"
-TRANSFORMERS_INDEX = "model.transformers.safetensors.index.json"
 _OWN_WEIGHTS = re.compile(
     r"model(\.\d+)?(-\d+-of-\d+\.safetensors|\.(first|transformers)\.safetensors\.index\.json)"
 )
@@ -49,14 +56,19 @@ class ShardWriter:
         # Both go by the one index that lists the tensors, or None. See Note [Two indexes].
         self._pending: dict[str | None, dict[str, Tensor]] = {}
         self._written: list[tuple[str | None, dict[str, int]]] = []
+        self._pending_memory: set[torch.UntypedStorage] = set()
         self._pending_bytes = 0
 
     def add(self, key: str, tensor: Tensor, only_in: str | None = None) -> None:
         if self._pending_bytes + tensor.nbytes > SHARD_BYTES:
             self.flush()
-        # A copy, since safetensors takes no two tensors that share memory.
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
-        self._pending.setdefault(only_in, {})[key] = copy
+        # safetensors takes no two tensors that share memory, and a view may keep much alive.
+        memory = tensor.untyped_storage()
+        is_whole = tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes == memory.nbytes()
+        if not is_whole or memory in self._pending_memory:
+            tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+        self._pending.setdefault(only_in, {})[key] = tensor.detach()
+        self._pending_memory.add(tensor.untyped_storage())
         self._pending_bytes += tensor.nbytes
 
     def flush(self) -> None:
@@ -66,7 +78,7 @@ class ShardWriter:
             except SafetensorError as error:
                 raise OSError(f"cannot write to {self.directory.parent}: {error}") from error
             self._written.append((only_in, {key: x.nbytes for key, x in tensors.items()}))
-        self._pending, self._pending_bytes = {}, 0
+        self._pending, self._pending_memory, self._pending_bytes = {}, set(), 0
 
     def finish(self, taken: set[str], digest: str | None) -> tuple[list[str], str]:
         """Writes the indexes. Gives the names of the shards and the first index, none `taken`."""

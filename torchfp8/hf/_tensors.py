@@ -4,6 +4,7 @@ import copy
 import itertools
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 
 from torchfp8._conversion.names import without_torch_wrappers
 from torchfp8._nn.projection import is_dtensor
-from torchfp8._tensor.float8_tensor import is_stored
 from torchfp8._tensor.stored import stored_in
+from torchfp8.hf._adapted import Adapted
 
 
 def state_of(model: nn.Module) -> dict[str, Tensor]:
@@ -42,10 +43,7 @@ def merged_tensors(model: nn.Module, state: dict[str, Tensor]) -> Iterator[tuple
         if name is None:
             yield from ((key, _whole(state[key])) for key in keys)
         else:
-            with warnings.catch_warnings():  # The write is to a copy, which is stored at once.
-                warnings.filterwarnings("ignore", "torchfp8: a weight that is stored")
-                layer = _merged(adapted[name])
-            yield from layer.state_dict(prefix=f"{name}.", keep_vars=True).items()
+            yield from ((f"{name}.{key}", x) for key, x in _merged(adapted[name]).items())
 
 
 def _whole(tensor: Any) -> Tensor:
@@ -68,41 +66,61 @@ def _adapts(module: nn.Module) -> bool:
 
 
 def _whole_copy(module: nn.Module) -> nn.Module:
-    """One that may be merged. FSDP2 refuses `deepcopy`."""
+    """Its parameters may share memory with the module's. FSDP2 refuses `deepcopy`."""
     twin = object.__new__(type(module))
     for name, value in vars(module).items():
         vars(twin)[name] = copy.copy(value) if isinstance(value, (dict, list, set)) else value
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-        twin._parameters[name] = nn.Parameter(copy.deepcopy(_whole(parameter).detach()), False)
+        twin._parameters[name] = nn.Parameter(_whole(parameter).detach(), False)
     for name, child in module._modules.items():
         twin._modules[name] = None if child is None else _whole_copy(child)
     return twin
 
 
-def _merged(adapted: nn.Module) -> nn.Module:
+def _merged(adapted: nn.Module) -> dict[str, Tensor]:
+    """The state of the layer within PEFT's wrappers, which may be nested."""
     layer: Any = _whole_copy(adapted)
-    while _adapts(layer):
-        is_on = not layer.disable_adapters
-        is_on_parameter = hasattr(type(layer), "get_param")  # A ParamWrapper, as of experts.
-        if hasattr(type(layer), "unload_and_optionally_merge_module") and not is_on_parameter:
-            layer = layer.unload_and_optionally_merge_module(is_on, False, None)
-            continue
-        if is_on and not layer.merged and is_on_parameter and is_stored(layer.get_param()):
-            _merge_beside_bytes(layer)
-        elif is_on and not layer.merged:
-            layer.merge()
-        elif layer.merged and not is_on:
-            layer.unmerge()
+    factors = defaultdict(list)
+    while _is_plain_lora(layer):
+        names = [] if layer.disable_adapters else layer.active_adapters
+        for name in (name for name in names if name in layer.lora_A):
+            factors[getattr(layer, "parameter_name", "weight")].append(_factors(layer, name))
         layer = layer.base_layer
+    state = (_merged_by_peft(layer) if _adapts(layer) else layer).state_dict(keep_vars=True)
+    return state | {key: Adapted.of(state[key], own) for key, own in factors.items()}
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    """Whether all that its merge would do is to add products of two factors to one weight."""
+    lora = sys.modules["peft.tuners.lora.layer"]
+    merge = getattr(type(layer), "merge", None)
+    if merge is lora.ParamWrapper.merge and hasattr(type(layer), "get_delta_factors"):
+        return not layer.merged and layer.num_experts > 1
+    is_linear = merge is lora.Linear.merge and not layer.merged
+    return is_linear and not (layer.lora_variant or any(layer.lora_bias.values()))
+
+
+def _factors(layer: Any, name: str) -> tuple[Tensor, Tensor, float]:
+    if hasattr(type(layer), "get_delta_factors"):
+        return layer.get_delta_factors(name)
+    left, right = layer.lora_B[name].weight, layer.lora_A[name].weight
+    left, right = (right.T, left.T) if layer.fan_in_fan_out else (left, right)
+    return left, right, layer.scaling[name]
+
+
+def _merged_by_peft(layer: Any) -> nn.Module:
+    for module in layer.modules():  # PEFT merges in place.
+        module._parameters.update(copy.deepcopy(module._parameters))
+    with warnings.catch_warnings():  # The write is to a copy, which is stored at once.
+        warnings.filterwarnings("ignore", "torchfp8: a weight that is stored")
+        while _adapts(layer):
+            is_on, cls = not layer.disable_adapters, type(layer)
+            if hasattr(cls, "unload_and_optionally_merge_module") and not hasattr(cls, "get_param"):
+                layer = layer.unload_and_optionally_merge_module(is_on, False, None)
+                continue
+            if is_on and not layer.merged:
+                layer.merge()
+            elif layer.merged and not is_on:
+                layer.unmerge()
+            layer = layer.base_layer
     return layer
-
-
-def _merge_beside_bytes(wrapper: Any) -> None:
-    """As a write would, without the many copies of a whole stack that its checks take."""
-    parameters, name = wrapper.get_base_layer()._parameters, wrapper.parameter_name
-    stored = parameters[name]
-    parameters[name] = values = nn.Parameter(stored.in_high_precision(), False)
-    wrapper.merge()
-    if not values.equal(stored):
-        stored.writes.matrix = stored.form.matrix_of(values.detach())
-    parameters[name] = stored

@@ -42,6 +42,11 @@ Tensor dequantize(const Tensor& data, const Tensor& scale, std::string_view scal
 // dequantize(), for an operand that has been checked.
 Tensor decoded(const Fp8& x, at::ScalarType dtype);
 
+// The codes, as bytes, and scales of a weight that is to be stored. With `old_scale`, it was stored
+// with that and has been changed.
+std::tuple<Tensor, Tensor> round_weight(const Tensor& x, std::string_view scaling,
+                                        const OptionalTensor& old_scale);
+
 // Between the scales that quantize returns and a grid of [tiles down, tiles across].
 Tensor pack_scale(const Tensor& grid, std::string_view scaling);
 Tensor unpack_scale(const Tensor& scale, std::string_view scaling, SymInt rows, SymInt columns);

@@ -245,13 +245,8 @@ Tensor decoded(const Fp8& x, at::ScalarType dtype) {
   const Dtype wanted = checked_dtype(dtype, "dtype");
   Tensor result = allocate(x.data.sym_sizes(), dtype, x.data);
   on_device(x.data.device(), [&](const Kernels& kernels) {
-    if (x.data.numel() == 0) {
-      return;
-    }
-    if (kernels.dequantizes_to(wanted)) {
+    if (x.data.numel() > 0) {
       kernels.dequantize(x.pack().view(), writable<void>(result), wanted);
-    } else {
-      result.copy_(decoded(x, at::kFloat));
     }
   });
   return result;

@@ -1,0 +1,63 @@
+// Stochastic rounding of a weight, which keeps a change of under half a step on average.
+#pragma once
+
+#include "core/quantize_job.h"
+
+namespace torchfp8 {
+
+// `x` is not empty.
+struct RoundingJob {
+  Matrix x;
+  Scaling scaling;
+  const void* scale;    // Placed by scale_index().
+  const int64_t* seed;  // One value.
+  uint8_t* data;        // [padded(rows), padded(columns)]. The padding is left as it is.
+
+  // The code of one element. It is the same on every device.
+  TORCHFP8_INLINE uint8_t code_at(int64_t row, int64_t column) const {
+    const Format format = scaling.format;
+    const float value =
+        Parameter{x.data, x.dtype}.at((row * x.row_stride) + (column * x.column_stride), 0);
+    const float factor = Quantized{data, scale, scaling, {x.rows, x.columns}}.scale_at(row, column);
+    const float target = value / factor;
+    const uint8_t nearest = encode(target, format);
+    // What a code's value became in the weight's dtype has not changed.
+    if (in_dtype(decode(nearest, format) * factor) == value) {
+      return nearest;
+    }
+    const float size = smaller(from_bits(magnitude(target)), largest_value(format));
+    const float near = from_bits(magnitude(decode(nearest, format)));
+    if (!(near < size || near > size)) {  // It was clamped, or is NaN.
+      return nearest;
+    }
+    // Codes of one sign are in the order of their magnitudes.
+    const auto other = static_cast<uint8_t>(near < size ? nearest + 1 : nearest - 1);
+    const float far = from_bits(magnitude(decode(other, format)));
+    const float share = (size - near) / (far - near);
+    return draw((row * x.columns) + column, value) < share ? other : nearest;
+  }
+
+ private:
+  TORCHFP8_INLINE float in_dtype(float value) const {
+    if (x.dtype == Dtype::kFloat32) {
+      return value;
+    }
+    return x.dtype == Dtype::kBFloat16 ? widen_bfloat16(narrow_bfloat16(value))
+                                       : widen_float16(narrow_float16(value));
+  }
+
+  // SplitMix64's output function.
+  static TORCHFP8_INLINE uint64_t mixed(uint64_t bits) {
+    bits = (bits ^ (bits >> 30U)) * 0xbf58476d1ce4e5b9U;
+    bits = (bits ^ (bits >> 27U)) * 0x94d049bb133111ebU;
+    return bits ^ (bits >> 31U);
+  }
+
+  // Uniform in [0, 1).
+  TORCHFP8_INLINE float draw(int64_t index, float value) const {
+    const uint64_t of_place = mixed(static_cast<uint64_t>(*seed) + mixed(index + 1));
+    return static_cast<float>(mixed(of_place + to_bits(value)) >> 40U) * 0x1p-24F;
+  }
+};
+
+}  // namespace torchfp8
