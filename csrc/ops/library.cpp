@@ -125,7 +125,8 @@ TORCH_LIBRARY(torchfp8, library) {
   const std::vector reads_on_host{at::Tag::pt2_compliant_tag, at::Tag::cudagraph_unsafe};
   const std::string signature =
       "(Tensor a, Tensor a_scale, str a_scaling, Tensor b, Tensor b_scale, str b_scaling, "
-      "Tensor table, SymInt[] size, ScalarType out_dtype, bool fast_accum) -> Tensor";
+      "Tensor table, SymInt[] size, ScalarType out_dtype, bool fast_accum, bool "
+      "transposes_b=False) -> Tensor";
   library.def(("_grouped_scaled_mm" + signature).c_str(), reads_on_host);
   library.def(("_grouped_scaled_mm.one_gemm" + signature).c_str(), tags);
   library.def("_grouped_mm(Tensor a, Tensor b, Tensor table, SymInt groups) -> Tensor",

@@ -67,6 +67,8 @@ def publish(model, directory, config, tile, suffix, dtype=torch.float32, change=
         matrices = [quantized(x, tile, dtype) for x in weight.view(-1, *weight.shape[-2:])]
         parts = [torch.stack(x) if weight.dim() == 3 else x[0] for x in zip(*matrices, strict=True)]
         tensors[key], tensors[key + suffix], values[key] = parts
+        if config.get("quant_algo") == "fp8_pb_wo":
+            tensors[key + suffix] = parts[1][:, None, :, None]
     save_file({k: x.contiguous() for k, x in tensors.items()}, directory / "model.safetensors")
     settings = json.loads((directory / "config.json").read_text())
     if "producer" in config:
@@ -143,6 +145,16 @@ LAYOUTS = {
     "mxfp8": (MXFP8, MX, "_scale", torch.uint8, "mx", False),
     "fbgemm": ({"quant_method": "FBGEMM_FP8"}, ROW, "_scale", torch.float32, "row", False),
     "modelopt": (MODELOPT, TENSOR, "_scale", torch.float32, "row", False),
+    "modelopt rows": (
+        {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+        ROW,
+        "_scale",
+        torch.float32,
+        "row",
+        False,
+    ),
+    "modelopt blocks": ({"quant_algo": "fp8_pb_wo"}, BLOCK, "_scale", torch.float32, None, False),
+    "modelopt mx": ({"quant_algo": "MXFP8"}, MX, "_scale", torch.uint8, "mx", False),
     "inline": ({"quant_algo": "FP8"}, TENSOR, "_scale", torch.float32, None, False),
 }
 

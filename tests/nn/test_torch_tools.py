@@ -64,3 +64,13 @@ def test_torchaos_quantize_names_the_way_that_works():
     assert_identical(model.state_dict(), plain.state_dict())
     quantization.quantize_(torchfp8.convert_from_float8(model), quantization.Int8WeightOnlyConfig())
     assert 0 < relative_error(model(x), plain(x)) < 0.02
+
+
+def test_experts_count_a_dense_layers_flops():
+    x, weight = torch.randn(256, 32, requires_grad=True), torch.randn(2, 48, 32, requires_grad=True)
+    offsets = torch.tensor([128, 256], dtype=torch.int32)
+    counted = flops(lambda x: torchfp8.grouped_linear(x, weight, offsets), x)
+    dense = flops(lambda x: x @ weight[0].T, x)
+    assert (
+        dense <= counted <= 1.1 * dense
+    )  # The weight's gradient has room for each group's padding.

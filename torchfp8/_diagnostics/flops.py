@@ -22,6 +22,12 @@ def _scaled_mm(a: Sequence[int], *args: object, out_shape: Sequence[int], **kwar
     return 2 * math.prod(out_shape) * a[-1]
 
 
+@register_flop_formula(ops._grouped_scaled_mm)
+def _grouped(a: Sequence[int], *args: object, out_shape: Sequence[int], **kwargs: object) -> int:
+    """The groups divide the rows, or in a weight's gradient the summed side, which is padded."""
+    return 2 * math.prod(out_shape[-2:]) * a[-1]
+
+
 @register_flop_formula([ops._add_scaled_mm, ops._scaled_addmm])
 def _add_scaled_mm(total: Sequence[int], a: Sequence[int], *args: object, **kwargs: object) -> int:
     return 2 * math.prod(total) * a[-1]

@@ -49,8 +49,9 @@ Operand Groups::cast(const Tensor& x, const CastSpec& spec, const Tensor& line_a
   return as_operand(spec, rows, rows_scale, columns, columns_scale);
 }
 
-Tensor Groups::multiply(const Fp8& a, const Fp8& b, c10::SymIntArrayRef size, at::ScalarType dtype,
-                        bool fast_accum) const {
+Tensor Groups::multiply(const Fp8& a, const RightOperand& right, c10::SymIntArrayRef size,
+                        at::ScalarType dtype, bool fast_accum) const {
+  const Fp8& b = right.cast;
   constexpr const char* kName = "torchfp8::_grouped_scaled_mm";
   static const auto any_route = find_operator<grouped_scaled_mm>(kName);
   static const auto one_gemm = find_operator<grouped_scaled_mm>(kName, "one_gemm");
@@ -58,7 +59,8 @@ Tensor Groups::multiply(const Fp8& a, const Fp8& b, c10::SymIntArrayRef size, at
                                   size.size() == 3 ? SymInt(kGroupPadding) : a.data.sym_size(1));
   return (is_one && is_traced() ? one_gemm : any_route)
       .call(a.data, a.scale, to_text(a.scaling), b.data, b.scale, to_text(b.scaling),
-            is_one ? table : table_for_each_expert(), size, dtype, fast_accum);
+            is_one ? table : table_for_each_expert(), size, dtype, fast_accum,
+            right.needs_transposing);
 }
 
 Tensor Groups::multiply(const Tensor& a, const Tensor& b, at::ScalarType dtype) const {
@@ -109,39 +111,41 @@ bool GroupedLayer::needs_input_values() const {
 }
 
 // The stored bytes themselves where the GEMM can take them, and otherwise a cast made from them.
-Fp8 GroupedLayer::from_stored(const Groups& groups, Scaling scaling, bool is_colwise,
-                              const Tensor& after) const {
+RightOperand GroupedLayer::from_stored(const Groups& groups, Scaling scaling, bool is_colwise,
+                                       const Tensor& after) const {
   const SymInt& rows = is_given_colwise_ ? in_features_ : out_features_;
   const SymInt& columns = is_given_colwise_ ? out_features_ : in_features_;
   const bool transposes = is_colwise != is_given_colwise_;
   if (are_alike(scaling, given_.scaling) && (!transposes || scaling.tile.is_square())) {
     scaling = given_.scaling;  // A square's codes then stay what they are.
-    if (!transposes && divides_into_groups(scaling, fixed(rows))) {
-      return {.data = given_.data.view_symint({groups.count, rows, given_.data.sym_size(1)}),
-              .scale = given_.scale.view_symint({groups.count, -1}),
-              .scaling = scaling};
+    if (divides_into_groups(scaling, fixed(rows))) {
+      return {
+          .cast = {.data = given_.data.view_symint({groups.count, rows, given_.data.sym_size(1)}),
+                   .scale = given_.scale.view_symint({groups.count, -1}),
+                   .scaling = scaling},
+          .needs_transposing = transposes};
     }
   }
   const c10::SymDimVector size{groups.count, rows, columns};
   auto [data, scale] = dispatch<requantize>("torchfp8::_requantize", given_.data, given_.scale,
                                             to_text(given_.scaling), size, to_text(scaling),
                                             transposes, if_defined(after));
-  return {.data = std::move(data), .scale = std::move(scale), .scaling = scaling};
+  return {{.data = std::move(data), .scale = std::move(scale), .scaling = scaling}};
 }
 
-Fp8 GroupedLayer::rowwise_weight(const Groups& groups) {
+RightOperand GroupedLayer::rowwise_weight(const Groups& groups) {
   const CastSpec spec = casts_for(recipe_, needed.input, false).weight;
   if (is_stored() && spec.rowwise) {
     return from_stored(groups, *spec.rowwise, false, {});
   }
   if (reused_rowwise_.data.defined()) {
-    return std::exchange(reused_rowwise_, {});
+    return {std::exchange(reused_rowwise_, {})};
   }
   if (spans_axis(spec.rowwise) && spans_axis(spec.colwise)) {
     weight_amaxes_ = dispatch<grouped_line_amax>("torchfp8::_grouped_line_amax", weight_,
                                                  std::nullopt, groups.count);
   }
-  return groups.cast(weight_, {.rowwise = spec.rowwise}, weight_amaxes_).rowwise;
+  return {groups.cast(weight_, {.rowwise = spec.rowwise}, weight_amaxes_).rowwise};
 }
 
 Tensor GroupedLayer::forward(const Groups& groups, const Activations& x) {
@@ -189,9 +193,10 @@ Tensor GroupedLayer::grad_input(const Groups& groups, const Activations& grad) c
     return groups.multiply(grad.values, weight().mT(), output_dtype_);
   }
   const Fp8& rows = grad.operand.rowwise;
-  Fp8 w = is_stored() ? from_stored(groups, gemm->b, true, rows.data) : given_;
-  if (!w.data.defined()) {
-    w = groups.cast(weight_, {.colwise = gemm->b}, weight_amaxes_).colwise;
+  RightOperand w =
+      is_stored() ? from_stored(groups, gemm->b, true, rows.data) : RightOperand{given_};
+  if (!w.cast.data.defined()) {
+    w.cast = groups.cast(weight_, {.colwise = gemm->b}, weight_amaxes_).colwise;
   }
   const bool avoids_spills =  // Note [The spilling tile].
       recipe_.output && recipe_.output->fast_accum && groups.is_one_gemm(*gemm, out_features_) &&
@@ -210,10 +215,10 @@ Tensor GroupedLayer::grad_weight(const Groups& groups, const Activations& grad) 
   const Fp8& columns = grad.operand.colwise;
   return lies_transposed_
              ? groups
-                   .multiply(input, columns, {groups.count, in_features_, out_features_},
+                   .multiply(input, {columns}, {groups.count, in_features_, out_features_},
                              weight_dtype_, gemm->fast_accum)
                    .mT()
-             : groups.multiply(columns, input, {groups.count, out_features_, in_features_},
+             : groups.multiply(columns, {input}, {groups.count, out_features_, in_features_},
                                weight_dtype_, gemm->fast_accum);
 }
 

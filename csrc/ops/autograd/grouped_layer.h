@@ -9,6 +9,12 @@
 
 namespace torchfp8::ops {
 
+// The right operand of a grouped GEMM.
+struct RightOperand {
+  Fp8 cast;
+  bool needs_transposing = false;  // Each of its matrices.
+};
+
 // One call's groups, and the two stages on them.
 struct Groups {
   SymInt count;
@@ -18,8 +24,8 @@ struct Groups {
   // `x` is tokens, or a stack of weights.
   Operand cast(const Tensor& x, const CastSpec& spec, const Tensor& line_amaxes = {},
                int64_t least_depth = 0) const;
-  Tensor multiply(const Fp8& a, const Fp8& b, c10::SymIntArrayRef size, at::ScalarType dtype,
-                  bool fast_accum) const;
+  Tensor multiply(const Fp8& a, const RightOperand& right, c10::SymIntArrayRef size,
+                  at::ScalarType dtype, bool fast_accum) const;
   Tensor multiply(const Tensor& a, const Tensor& b, at::ScalarType dtype) const;
 
   bool is_traced() const { return table.key_set().has(c10::DispatchKey::Python); }
@@ -79,9 +85,9 @@ class GroupedLayer {
  private:
   bool is_stored() const { return given_.data.defined() && given_.data.dim() == 2; }
   const Tensor& weight() const { return quantized_.defined() ? quantized_ : weight_; }
-  Fp8 from_stored(const Groups& groups, Scaling scaling, bool is_colwise,
-                  const Tensor& after) const;
-  Fp8 rowwise_weight(const Groups& groups);
+  RightOperand from_stored(const Groups& groups, Scaling scaling, bool is_colwise,
+                           const Tensor& after) const;
+  RightOperand rowwise_weight(const Groups& groups);
 
   bool exists_ = false;
   Recipe recipe_;

@@ -49,11 +49,12 @@ GateGradients gate_backward(const Tensor& grad, const Tensor& saved, const Tenso
 
 // With a `size` of [R, N], each group of the rowwise tokens `a` times its matrix of the stack `b`.
 // With [G, M, N], each group of the colwise tokens `a` times that of `b`. A table that is already
-// on the CPU spares a GPU's slower route its wait.
+// on the CPU spares a GPU's slower route its wait. `transposes_b` takes the transpose of each
+// matrix as its turn comes, so that no copy of the stack is held.
 Tensor grouped_scaled_mm(const Tensor& a, const Tensor& a_scale, std::string_view a_scaling,
                          const Tensor& b, const Tensor& b_scale, std::string_view b_scaling,
                          const Tensor& table, c10::SymIntArrayRef size, at::ScalarType out_dtype,
-                         bool fast_accum);
+                         bool fast_accum, bool transposes_b = false);
 // In high precision: [R, K] by [G, N, K] to [R, N], or [R, M] by [R, N] to [G, M, N].
 Tensor grouped_mm(const Tensor& a, const Tensor& b, const Tensor& table, SymInt groups);
 

@@ -33,8 +33,12 @@ Fp8 colwise_tokens(const Fp8& all, const Group& group) {
           .scaling = all.scaling};
 }
 
-Fp8 matrix_of_stack(const Fp8& all, const Group& group) {
-  return {.data = all.data[group.index], .scale = all.scale[group.index], .scaling = all.scaling};
+Fp8 matrix_of_stack(const Fp8& all, const Group& group, bool transposes) {
+  Fp8 own{.data = all.data[group.index], .scale = all.scale[group.index], .scaling = all.scaling};
+  if (transposes) {
+    std::tie(own.data, own.scale) = transpose(own.data, own.scale, to_text(own.scaling), {});
+  }
+  return own;
 }
 
 // Has `fill(group, its part of out)` write each part that has tokens, and clears the rest.
@@ -204,7 +208,8 @@ Tensor multiply_each_expert(const GroupedProduct& product) {
   return for_each_expert(
       allocate({product.m, product.n}, product.out_dtype, product.a.data), product.table,
       product.groups, [&](const Group& group, const Tensor& out) {
-        out.copy_(multiply(rowwise_tokens(product.a, group), matrix_of_stack(product.b, group),
+        out.copy_(multiply(rowwise_tokens(product.a, group),
+                           matrix_of_stack(product.b, group, product.transposes_b),
                            group.padded_rows())
                       .narrow(0, 0, group.rows));
       });
@@ -249,9 +254,11 @@ Tensor multiply_groups_on(const GroupedGemmDevice& device, const GroupedProduct&
 Tensor grouped_scaled_mm(const Tensor& a_data, const Tensor& a_scale, std::string_view a_scaling,
                          const Tensor& b_data, const Tensor& b_scale, std::string_view b_scaling,
                          const Tensor& table, c10::SymIntArrayRef size, at::ScalarType out_dtype,
-                         bool fast_accum) {
+                         bool fast_accum, bool transposes_b) {
   checked_dtype(out_dtype, "out_dtype");
   const bool gives_stack = size.size() == 3;
+  TORCH_CHECK_VALUE(!transposes_b || (!gives_stack && parse_scaling(b_scaling).tile.is_square()),
+                    "transposes_b is for a stack with square tiles, and b has ", b_scaling, ".");
   TORCH_CHECK_VALUE((gives_stack || size.size() == 2) && a_data.dim() == 2 &&
                         b_data.dim() == (gives_stack ? 2 : 3),
                     "a is ", a_data.sym_sizes(), ", b is ", b_data.sym_sizes(), " and size is ",
@@ -279,7 +286,8 @@ Tensor grouped_scaled_mm(const Tensor& a_data, const Tensor& a_scale, std::strin
                                .m = size[size.size() - 2].expect_int(),
                                .n = size.back().expect_int(),
                                .out_dtype = out_dtype,
-                               .fast_accum = fast_accum};
+                               .fast_accum = fast_accum,
+                               .transposes_b = transposes_b};
   const c10::Device device = a_data.device();
   if (device.is_cpu()) {
     return multiply_each_expert(product);

@@ -19,6 +19,7 @@ struct GroupedProduct {
   int64_t n;
   at::ScalarType out_dtype;
   bool fast_accum;
+  bool transposes_b = false;  // Never for a scaling that the grouped GEMM takes.
 
   // Whether the groups lie along the depth, as a weight gradient's do.
   bool gives_stack() const { return b.data.dim() == 2; }
