@@ -48,6 +48,10 @@ void CpuKernels::scale(const float* amax, int64_t count, const Scaling& scaling,
 void CpuKernels::dequantize(const Quantized& x, void* values, Dtype dtype) const {
   const int64_t lines = padded(x.extent.lines);
   const int64_t pitch = padded(x.extent.depth);
+  if (dtype == Dtype::kFloat32) {
+    decode_panel(lanes_, x, {0, lines, 0, pitch}, static_cast<float*>(values), threads_);
+    return;
+  }
   const int shares = thread_count(threads_, lines, lines * pitch);
   in_shares(shares, lines, [&](int /*share*/, int64_t begin, int64_t end) {
     constexpr int64_t kRun = int64_t{8} * kBlock;

@@ -1,5 +1,6 @@
 """Float8Callback and ScalingState, in the real Trainer, SFTTrainer and Accelerate."""
 
+import copy
 import json
 import shutil
 
@@ -231,6 +232,9 @@ def test_the_loss_is_fused_and_unfused_under_accelerates_autocast(device, tmp_pa
     assert torchfp8.summary(made.model)[-1].notes == ("fused with the loss",)
     tokens = torch.tensor(TOKENS, device=device)
     assert made.model.train()(tokens, labels=tokens).logits is None
+    plain = torchfp8.convert_from_float8(copy.deepcopy(made.model))  # It shares the wrapper.
+    assert plain(tokens, labels=tokens).logits is not None
+    assert made.model(tokens, labels=tokens).logits is None
     torchfp8.convert_from_float8(made.model)
     logits = made.model(tokens, labels=tokens).logits
     assert logits.dtype == torch.float32

@@ -87,13 +87,18 @@ def swap(module: nn.Module, counterpart: Callable[[type], type]) -> None:
     method = types.MethodType(type(module).forward, module)
     if cell is not None:
         is_bound = isinstance(cell.cell_contents, types.MethodType)
-        cell.cell_contents = method if is_bound else method.__func__
+        cell.cell_contents = method if is_bound else _call_class_forward
     for name in bound:
         setattr(module, name, method)
 
 
+def _call_class_forward(module: nn.Module, *args: object, **kwargs: object) -> object:
+    """A wrapper that takes the module as an argument also serves its copies, of any class."""
+    return type(module).forward(module, *args, **kwargs)
+
+
 def _forward_cell(module: nn.Module) -> types.CellType | None:
-    """Where a library's wrapper, made for this module alone, holds the class's forward.
+    """Where a library's wrapper on the instance holds the class's forward.
 
     Both may come before anyone could convert the model: the Trainer has Accelerate add autocast
     before its first event, and `from_pretrained` adds expert parallelism.
@@ -104,11 +109,13 @@ def _forward_cell(module: nn.Module) -> types.CellType | None:
         library = "transformers.distributed.tensor_parallel"
     else:
         return None
-    wrapper, own = vars(module).get("forward"), type(module).forward
+    wrapper = vars(module).get("forward")
     while wrapper is not None:
         if getattr(wrapper, "__globals__", {}).get("__name__") == library:
             for cell in wrapper.__closure__ or ():
-                if cell.cell_contents is own or _is_class_forward(module, cell.cell_contents):
+                held = cell.cell_contents
+                is_unbound = held is type(module).forward or held is _call_class_forward
+                if is_unbound or _is_class_forward(module, held):
                     return cell
         wrapper = getattr(wrapper, "__wrapped__", None)
     return None

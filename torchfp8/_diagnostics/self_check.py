@@ -78,6 +78,7 @@ def against_cpu(device: torch.device) -> Iterator[Check]:
     yield check("cast ahead", _cast_ahead)
     yield check("transpose", _transpose)
     yield check("dequantize", _dequantize)
+    yield check("stochastic rounding", _round_again)
     yield check("history", _history)
     yield check("norm", _norm, PRODUCER_TOLERANCE)
     yield check("rope", _rope, PRODUCER_TOLERANCE)
@@ -194,6 +195,12 @@ def _dequantize(device: torch.device) -> Results:
     for x, scaling in _operands(device):
         cast = quantize(x, scaling)
         yield from (cast.dequantize(), Float8Tensor(cast.qdata, cast.scale, scaling).dequantize())
+
+
+def _round_again(device: torch.device) -> Results:
+    for x, scaling in _operands(device):
+        _, scale = ops._round_weight(x, scaling.text)
+        yield ops._round_weight(x, scaling.text, scale)[0]
 
 
 def _history(device: torch.device) -> Results:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchfp8._native import _C, ops
 from torchfp8._nn.linear import Conv1DForward, ConvertedLinear, Float8Linear
-from torchfp8._nn.projection import begin_call, reused_weight
+from torchfp8._nn.projection import begin_step, reused_weight
 from torchfp8._nn.stand_in import runs_only_forward
 from torchfp8._recipe import Recipe
 from torchfp8._tensor.float8_tensor import DTYPES, Float8Tensor, is_written
@@ -30,15 +30,13 @@ class Norm(NamedTuple):
 
 def are_plain(first: object, *others: object) -> TypeGuard[Tensor]:
     """Whether these are ordinary tensors of one dtype. Any but the first may be None."""
-    return (
-        isinstance(first, Tensor)
-        and type(first) in PLAIN_TENSORS
-        and first.dtype in DTYPES
-        and (first.is_cuda or first.is_cpu or first.is_meta)
-        and first.layout == torch.strided
-        and not first.is_nested
-        and all(x is None or (type(x) in PLAIN_TENSORS and x.dtype == first.dtype) for x in others)  # type: ignore[attr-defined]
-    )
+    if not (isinstance(first, Tensor) and type(first) in PLAIN_TENSORS and first.dtype in DTYPES):
+        return False
+    for x in others:
+        if x is not None and not (type(x) in PLAIN_TENSORS and x.dtype == first.dtype):  # type: ignore[attr-defined]
+            return False
+    is_dense = first.layout == torch.strided and not first.is_nested
+    return is_dense and (first.is_cuda or first.is_cpu or first.is_meta)
 
 
 def recipe_of(layer: object) -> Recipe | None:
@@ -62,18 +60,19 @@ def is_same(recipe: Recipe | None, other: Recipe | None) -> bool:
 
 
 def matrix_of(layer: ConvertedLinear) -> Tensor:
-    """[out_features, in_features]"""
-    return layer.weight.t() if type(layer).forward is _CONV1D_FORWARD else layer.weight
+    """[out_features, in_features], of a layer that `recipe_of` has passed."""
+    weight: Any = layer._parameters["weight"]  # `Module.__getattr__` takes ten times as long.
+    return weight.t() if type(layer).forward is _CONV1D_FORWARD else weight
 
 
-def can_stack(layers: Sequence[nn.Module], multiple: int = _C.PADDING) -> bool:
-    """Whether their shapes let them be one GEMM: Note [Stacks]."""
-    first: Any = layers[0]
+def can_stack(
+    weights: Sequence[Tensor], biases: Sequence[object], multiple: int = _C.PADDING
+) -> bool:
+    """Whether they can be one GEMM: Note [Stacks]."""
+    dtype, has_bias = weights[0].dtype, biases[0] is not None
     return all(
-        x.weight.shape[0] % multiple == 0  # type: ignore[index]
-        and x.weight.dtype == first.weight.dtype
-        and (x.bias is None) == (first.bias is None)
-        for x in layers
+        weight.shape[0] % multiple == 0 and weight.dtype == dtype and (bias is not None) == has_bias
+        for weight, bias in zip(weights, biases, strict=True)
     )
 
 
@@ -92,14 +91,15 @@ def block(
 ) -> list[Tensor]:
     """`recipe` is what `recipe_of` gives for each layer. A stack gives one result."""
     weights, states = [matrix_of(layer) for layer in layers], [layer._float8 for layer in layers]
+    biases, compiling = [layer.bias for layer in layers], torch.compiler.is_compiling()
     amaxes, pendings, operands = [], [], []
     if recipe is not None:
-        stacks = stacks and can_stack(layers, _row_multiple(recipe))
+        stacks = stacks and can_stack(weights, biases, _row_multiple(recipe))
         for state in states:
-            call = begin_call(state, recipe, x)
-            amaxes += [] if call.delayed_amaxes is None else [call.delayed_amaxes]
-            pendings += [] if call.pending is None else [call.pending]
-        if not call.compiling and states[0].reuse is not None:
+            if (step := begin_step(state, recipe, x)) is not None:
+                amaxes.append(step[0])
+                pendings.append(step[1])
+        if not compiling and states[0].reuse is not None:
             trains = norm is not None or activation is not None or x.requires_grad
             grad_input, size = torch.is_grad_enabled() and trains, len(layers) if stacks else 1
             for i in range(0, len(layers), size):
@@ -108,8 +108,8 @@ def block(
                     reused_weight(states[own], weights[own], recipe, amaxes[own], grad_input)
                 ]
                 operands += [None] * (size - 1)
-    before = (x, *_as_arguments(norm), weights, [layer.bias for layer in layers], amaxes, pendings)
-    text, compiling = "tensorwise" if recipe is None else recipe.text, torch.compiler.is_compiling()
+    before = (x, *_as_arguments(norm), weights, biases, amaxes, pendings)
+    text = "tensorwise" if recipe is None else recipe.text
     after = (activation, packed, residual, returns_input, returns_normalized)
     if not any(isinstance(weight, Float8Tensor) for weight in weights):
         settings = (text, compiling, stacks)

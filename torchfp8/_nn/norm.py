@@ -61,11 +61,10 @@ def norm_forward(
 
 def _arguments(module: Any, pattern: TorchNorm | WrittenOutNorm, x: Tensor) -> Norm | None:
     shape = shape_of(module, pattern)
-    if not (are_plain(x) and x.shape[-1:] == shape and fits_kernel(shape)):
+    own = getattr(module, pattern.weight) if isinstance(pattern, WrittenOutNorm) else None
+    if not (are_plain(x, own) and x.shape[-1:] == shape and fits_kernel(shape)):
         return None
     if isinstance(pattern, WrittenOutNorm):
-        if not are_plain(x, getattr(module, pattern.weight)):
-            return None
         factor, epsilon = factor_of(module, pattern)
         rounding = x.dtype if pattern.rounds_before_weight else torch.float32
         return Norm(factor, None, epsilon, False, rounding)

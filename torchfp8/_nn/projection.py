@@ -27,16 +27,18 @@ def project(
         if not state.parallel.gathers_fp8():
             return F.linear(input, weight, bias)
         recipe = HIGH_PRECISION  # F.linear would keep a gathered weight's values until backward.
-    call = begin_call(state, recipe, input)
+    amaxes, pending = begin_step(state, recipe, input) or (None, None)
+    own_history = recipe is state.recipe or recipe.history == state.recipe.history
+    call = Call(recipe.text, amaxes, pending, torch.compiler.is_compiling(), own_history)
 
     if is_dtensor(input) or is_dtensor(weight):
         output = state.parallel.linear(input, weight, bias, recipe.history, call)
     else:
         of_weight = None
         if not call.compiling and state.reuse is not None:
-            amaxes = [] if call.delayed_amaxes is None else [call.delayed_amaxes]
+            known = [] if amaxes is None else [amaxes]
             grad_input = torch.is_grad_enabled() and input.requires_grad
-            of_weight = reused_weight([state], [weight], recipe, amaxes, grad_input)
+            of_weight = reused_weight([state], [weight], recipe, known, grad_input)
         if isinstance(input, Float8Tensor) or isinstance(weight, Float8Tensor):
             if torch.compiler.is_dynamo_compiling():
                 register_opaque()
@@ -45,20 +47,18 @@ def project(
             output = linear(input, weight, bias, call, of_input, of_weight)
 
     if state.observer is not None and recipe is not HIGH_PRECISION:
-        state.observer(recipe, call.delayed_amaxes, input, weight, output)
+        state.observer(recipe, amaxes, input, weight, output)
     return output
 
 
-def begin_call(state: SiteState, recipe: Recipe, input: Tensor) -> Call:
-    """Moves the site's history on, if `recipe` has one. Only the device of `input` is read."""
+def begin_step(state: SiteState, recipe: Recipe, input: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Moves any history on, and gives its amaxes and `pending`. It reads only `input`'s device."""
     if recipe is not HIGH_PRECISION:
         state.mark_run()
-    history, amaxes, pending = recipe.history, None, None
-    if history is not None and not input.is_meta:
-        amax_state = state.state_for(history, input.device)
-        amaxes, pending = amax_state.begin_step(history), amax_state.pending
-    own_history = recipe is state.recipe or history == state.recipe.history
-    return Call(recipe.text, amaxes, pending, torch.compiler.is_compiling(), own_history)
+    if recipe.history is None or input.is_meta:
+        return None
+    amax_state = state.state_for(recipe.history, input.device)
+    return amax_state.begin_step(recipe.history), amax_state.pending
 
 
 def reused_weight(

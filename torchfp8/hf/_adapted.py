@@ -58,7 +58,7 @@ def merged(weight: Tensor) -> Tensor:
     """A stored base stays stored, with the sum beside its bytes, as a write would leave it."""
     if not isinstance(weight, Adapted):
         return weight
-    if not (weight.left.any() and weight.right.any()):
+    if weight.left.abs().max() * weight.right.abs().max() == 0:  # NaN is not.
         return weight.base
     if not is_stored(base := weight.base):
         return values_of(weight)

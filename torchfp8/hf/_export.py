@@ -62,12 +62,14 @@ def export(
     if stacked_experts is None:
         stacked_experts = scaling.text in vars(inner).get(STACKED, ())
     job = Export(inner, scheme, stacked_experts)
-    if job.is_sharded:
-        _publish_from_first_rank(job, directory, overwrite)
-        return
-    # No collective, since one rank may be the only caller. The others find the model written.
-    has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    publish(directory, overwrite, job.write, job.digest() if has_peers else None)
+    # A caller's autocast would round the merges.
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        if job.is_sharded:
+            _publish_from_first_rank(job, directory, overwrite)
+            return
+        # No collective, since one rank may be the only caller. The others find the model written.
+        has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        publish(directory, overwrite, job.write, job.digest() if has_peers else None)
 
 
 class Export:

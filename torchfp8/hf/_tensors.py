@@ -92,12 +92,15 @@ def _merged(adapted: nn.Module) -> dict[str, Tensor]:
 
 def _is_plain_lora(layer: Any) -> bool:
     """Whether all that its merge would do is to add products of two factors to one weight."""
-    lora = sys.modules["peft.tuners.lora.layer"]
-    merge = getattr(type(layer), "merge", None)
-    if merge is lora.ParamWrapper.merge and hasattr(type(layer), "get_delta_factors"):
-        return not layer.merged and layer.num_experts > 1
-    is_linear = merge is lora.Linear.merge and not layer.merged
-    return is_linear and not (layer.lora_variant or any(layer.lora_bias.values()))
+    lora, cls = sys.modules["peft.tuners.lora.layer"], type(layer)
+
+    def merges_as(known: type) -> bool:
+        methods = ("merge", "get_delta_weight")
+        return all(getattr(cls, x, None) is getattr(known, x) for x in methods) and not layer.merged
+
+    if merges_as(lora.ParamWrapper) and hasattr(cls, "get_delta_factors"):
+        return layer.num_experts > 1
+    return merges_as(lora.Linear) and not (layer.lora_variant or any(layer.lora_bias.values()))
 
 
 def _factors(layer: Any, name: str) -> tuple[Tensor, Tensor, float]:

@@ -127,6 +127,10 @@ void multiply_in_panels(const Product& product, const Tensor& out, bool accumula
   }
 }
 
+bool has_one_panel_each(const Product& product) {
+  return std::max(product.a.data.numel(), product.b.data.numel()) <= kPanelLines * kPanelDepth;
+}
+
 }  // namespace
 
 bool cpu_multiplies_in_bf16() {
@@ -139,9 +143,8 @@ bool cpu_multiplies_in_bf16() {
 
 Tensor multiply_on_cpu(const Product& product) {
   const bool in_bf16 = cpu_multiplies_in_bf16();
-  if (!in_bf16 &&
-      std::max(product.a.data.numel(), product.b.data.numel()) <= kPanelLines * kPanelDepth) {
-    return multiply_dequantized(product);  // Each is no more than a panel.
+  if (!in_bf16 && has_one_panel_each(product)) {
+    return multiply_dequantized(product);
   }
   Tensor out = allocate({product.m, product.n}, product.out_dtype, product.a.data);
   (in_bf16 ? multiply_in_bf16 : multiply_in_panels)(product, out, /*accumulates=*/false);
@@ -149,8 +152,15 @@ Tensor multiply_on_cpu(const Product& product) {
 }
 
 void add_on_cpu(const Product& product, const Tensor& sum) {
-  (cpu_multiplies_in_bf16() ? multiply_in_bf16 : multiply_in_panels)(product, sum,
-                                                                     /*accumulates=*/true);
+  if (cpu_multiplies_in_bf16()) {
+    multiply_in_bf16(product, sum, /*accumulates=*/true);
+  } else if (has_one_panel_each(product) && sum.numel() <= kPanelLines * kPanelDepth) {
+    Product in_fp32 = product;
+    in_fp32.out_dtype = at::kFloat;
+    sum.add_(multiply_dequantized(in_fp32));
+  } else {
+    multiply_in_panels(product, sum, /*accumulates=*/true);
+  }
 }
 
 }  // namespace torchfp8::ops

@@ -124,17 +124,18 @@ def _link_stack(module: Any, is_linked: bool) -> None:
     # A copy that began at a layer, and came here through a hook, has not filled that layer in yet.
     states = [x._float8 for x in layers if isinstance(x, Float8Linear) and "_float8" in vars(x)]
     is_attention = bool(layers) and isinstance(module._float8_match.pattern, Attention)
-    stacks = is_linked and is_attention and len(states) == len(layers) > 1 and can_stack(layers)
+    stacks = is_linked and is_attention and len(states) == len(layers) > 1
+    stacks = stacks and can_stack([x.weight for x in layers], [x.bias for x in layers])
     for state in states:
         state.stack = tuple(states) if stacks else ()
 
 
-def layers_on_one_input(module: nn.Module) -> list[nn.Module]:
+def layers_on_one_input(module: nn.Module) -> list[Any]:
     """Those of a fused module, inside any adapters."""
     pattern = getattr(getattr(module, "_float8_match", None), "pattern", None)
     names = pattern.first if isinstance(pattern, Mlp) else getattr(pattern, "projections", ())
     layers = (getattr(module, name, None) for name in names)
-    return [getattr(layer, "base_layer", layer) for layer in layers]  # type: ignore[misc]
+    return [getattr(layer, "base_layer", layer) for layer in layers]
 
 
 def why_not_fused(module: nn.Module) -> str | None:

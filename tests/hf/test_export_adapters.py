@@ -1,0 +1,46 @@
+"""What an export merges itself is what PEFT would merge."""
+
+import copy
+
+import pytest
+import torch
+from support import assert_identical, relative_error
+from torch import nn
+
+transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
+from tiny_models import tiny, with_lora  # noqa: E402
+
+from torchfp8.hf import export, load  # noqa: E402
+
+HEAD = {"target_modules": ["lm_head"], "init_lora_weights": False}  # It is exported unrounded.
+
+
+class Tripled(peft.tuners.lora.Linear):
+    def get_delta_weight(self, adapter):
+        return 3 * super().get_delta_weight(adapter)
+
+
+@pytest.mark.parametrize("kind", ["plain", "two", "dora", "subclass"])
+def test_an_adapter_is_merged_as_by_peft_also_under_autocast(kind, tmp_path):
+    config = peft.LoraConfig(**HEAD, use_dora=kind == "dora", use_rslora=True)
+    if kind == "subclass":
+        config._register_custom_module({nn.Linear: Tripled})
+    model = peft.get_peft_model(tiny(dtype=torch.float32), config)
+    if kind == "two":
+        model.add_adapter("other", peft.LoraConfig(**HEAD, r=3))
+        model.base_model.set_adapter(["default", "other"])
+    before = copy.deepcopy(model.state_dict())
+    with torch.autocast("cpu"):
+        export(model, tmp_path)
+    assert_identical(model.state_dict(), before)
+    expected = model.merge_and_unload().lm_head.weight
+    assert relative_error(load(tmp_path).lm_head.weight, expected) < 1e-6
+
+
+def test_a_factor_that_is_not_finite_is_refused_though_the_other_is_zero(tmp_path):
+    model = with_lora(tiny())
+    for name, factor in model.named_parameters():
+        if "lora_" in name:
+            factor.data.fill_(0 if "lora_B" in name else torch.inf)
+    with pytest.raises(ValueError, match="holds Inf or NaN"):
+        export(model, tmp_path)
