@@ -72,7 +72,7 @@ def _apply(model: nn.Module, plan: Plan) -> None:
     group = SiteGroup()
     for _, state in converted_sites(model):
         state.join(group)
-        state.fuse = plan.fuse
+        state.fuse = state.fuse if plan.keeps_fuse else plan.fuse
     for site, reason in plan.storing.items():
         storing.store(site, reason)
     for site in plan.unstoring:

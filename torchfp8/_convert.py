@@ -10,6 +10,7 @@ from torch import nn
 
 from torchfp8._apply import convert, convert_back
 from torchfp8._conversion.selection import Filter, as_patterns
+from torchfp8._conversion.sites import converted_sites
 from torchfp8._recipe import Recipe, as_recipe
 from torchfp8._state.site_state import SiteState
 
@@ -62,7 +63,8 @@ def convert_to_float8(
     chosen = None if recipe is None else as_recipe(recipe)
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn is {filter_fn!r}. Pass a function of (module, name), or None.")
-    trl = _watch_trainers()
+    trl = watch_trainers()
+    takes_default = trl is not None and chosen is None and not converted_sites(model)
     convert(
         model,
         chosen,
@@ -75,7 +77,7 @@ def convert_to_float8(
         store_frozen=store_frozen,
     )
     if trl is not None:
-        trl.notice_conversion(model, has_chosen_recipe=chosen is not None)
+        trl.notice_conversion(model, takes_default)
     return model
 
 
@@ -87,11 +89,14 @@ def convert_from_float8(model: Model) -> Model:
         torchfp8.convert_from_float8(model)
         torch.save(model, "plain.pt")  # It loads without torchfp8.
     """
+    trl = watch_trainers()
     convert_back(model)
+    if trl is not None:
+        trl.notice_conversion(model, takes_default=False)
     return model
 
 
-def _watch_trainers() -> ModuleType | None:
+def watch_trainers() -> ModuleType | None:
     """The Trainer takes seconds to import, so only a process that could run TRL waits for it."""
     could_run_trl = "transformers.modeling_utils" in sys.modules and importlib.util.find_spec("trl")
     if not (could_run_trl or "transformers.trainer" in sys.modules):
@@ -102,4 +107,4 @@ def _watch_trainers() -> ModuleType | None:
     return _trl
 
 
-SiteState.on_unpickled = _watch_trainers
+SiteState.on_unpickled = watch_trainers

@@ -268,30 +268,29 @@ def opaque_to_dynamo(function: Function) -> Function:
     return function
 
 
+def constant_to_dynamo(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without its import of Dynamo: it runs, untraced."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_to_dynamo
 def register_opaque() -> bool:
     torch.compiler.allow_in_graph(_opaque)
     return True
 
 
-# torch.compiler.assume_constant_result, without its import of Dynamo: run it, do not trace it.
-register_opaque._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
+@constant_to_dynamo
 def show_grouped_mm_to_modes() -> bool:
     """Has Dynamo pass `torch._grouped_mm` to a TorchFunctionMode, as eager code does."""
     torch._dynamo.variables.torch.get_overridable_functions().add(torch._grouped_mm)
     return True
 
 
-show_grouped_mm_to_modes._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
+@constant_to_dynamo
 def is_exporting() -> bool:
     """`torch.compiler.is_exporting`, which Dynamo 2.11 takes to be true whenever it traces."""
     return torch.compiler.is_exporting()
-
-
-is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def autocast_widens(operator: str, device_type: str) -> bool:

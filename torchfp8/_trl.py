@@ -8,6 +8,7 @@ first model that is converted, or unpickled so, gives every Trainer a callback, 
 import gc
 import inspect
 import itertools
+import pkgutil
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -18,13 +19,16 @@ from torch import nn
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 from transformers.trainer import DEFAULT_CALLBACKS
 
-from torchfp8._apply import convert
+from torchfp8._apply import convert, convert_back
 from torchfp8._conversion.fused_loss import spare_logits_in_evaluation
 from torchfp8._conversion.names import without_wrappers
 from torchfp8._conversion.plan import usual_recipe
 from torchfp8._conversion.roles import Role
 from torchfp8._conversion.sites import Site, converted_sites, sites
-from torchfp8._recipe import PRESETS, Recipe
+from torchfp8._conversion.storing import ORIGIN, stored_weight
+from torchfp8._nn.stored import replace_frozen
+from torchfp8._recipe import PRESETS
+from torchfp8._tensor.stored import store
 
 # Where TRL keeps a model that it compares the policy with.
 _REFERENCES, _TEACHERS = ("ref_model", "teacher_model"), "teacher_models"
@@ -40,7 +44,9 @@ class Float8References(TrainerCallback):
     def on_init_end(self, *args: object, **kwargs: object) -> None:
         if (trainer := trainer_calling(self)) is not None:
             _trainers.add(trainer)
-            _follow_policy(trainer, replaces_tensorwise=True)
+            policy = cast(nn.Module, trainer.model)
+            if converted_sites(policy) or ORIGIN in vars(_unwrapped(policy)):
+                _follow_policy(trainer, replaces_tensorwise=True)
 
     def on_epoch_begin(self, *args: object, **kwargs: object) -> None:
         """This is the first event after another callback could have converted the model."""
@@ -49,7 +55,7 @@ class Float8References(TrainerCallback):
             return
         trainer.__class__ = type(trainer).__bases__[-1]
         key = getattr(trainer, _CACHE_KEY, None)
-        if key is not None and not key.endswith(str(_arithmetic_of(trainer.model))):
+        if key is not None and not key.endswith(_arithmetic_of(trainer.model)):
             raise ValueError(
                 "the reference's log-probabilities were computed before the model was converted. "
                 "Convert it before the trainer's constructor, or pass that a Float8Callback."
@@ -67,8 +73,7 @@ class _SeesReferences:
             value = f"{value} {_arithmetic_of(self.model)}"
         elif name == _TEACHERS and isinstance(value, dict):
             value = _Teachers(self.model, value)
-        _convert_if_reference(self.model, name, value)
-        super().__setattr__(name, value)
+        super().__setattr__(name, _alike_if_reference(self.model, name, value))
 
 
 class _Teachers(dict[object, object]):
@@ -78,15 +83,15 @@ class _Teachers(dict[object, object]):
             self[key] = teacher
 
     def __setitem__(self, key: object, teacher: object) -> None:
-        _convert_if_reference(self.policy, "teacher_model", teacher)
-        super().__setitem__(key, teacher)
+        super().__setitem__(key, _alike_if_reference(self.policy, "teacher_model", teacher))
 
 
-def notice_conversion(model: nn.Module, has_chosen_recipe: bool) -> None:
+def notice_conversion(model: nn.Module, takes_default: bool) -> None:
+    """Of either direction. With `takes_default`, nobody has chosen the recipe that it got."""
     for trainer in _trainers:
         policy = trainer.model
         if policy is not None and not set(policy.modules()).isdisjoint(model.modules()):
-            _follow_policy(trainer, replaces_tensorwise=not has_chosen_recipe)
+            _follow_policy(trainer, replaces_tensorwise=takes_default)
 
 
 def trainer_calling(callback: TrainerCallback) -> Trainer | None:
@@ -118,8 +123,9 @@ def _with_subclasses(cls: type) -> Iterator[type]:
 def _follow_policy(trainer: Trainer, replaces_tensorwise: bool) -> None:
     policy = cast(nn.Module, trainer.model)
     spare_logits_in_evaluation(trainer)
-    if not (_compares_batches(trainer) and converted_sites(policy)):
+    if not _compares_batches(trainer):
         return
+    _round_as_with_adapters(policy)
     if replaces_tensorwise:
         _replace_tensorwise(policy)
     if not isinstance(trainer, _SeesReferences):
@@ -138,13 +144,29 @@ def _compares_batches(trainer: Trainer) -> bool:
     return hasattr(trainer, "ref_model") or (bool(of_trl) and "SFTTrainer" not in of_trl)
 
 
-def _convert_if_reference(policy: nn.Module, attribute: str, model: object) -> None:
+def _alike_if_reference(policy: nn.Module, attribute: str, model: object) -> object:
     """A teacher is one only if it is the policy's own model, as in self-distillation."""
     if attribute not in _REFERENCES or not isinstance(model, nn.Module):
-        return
-    is_reference = attribute == "ref_model" or _source_of(model) == _source_of(policy) != ""
-    if is_reference and policy not in model.modules():
-        _convert_like(_unwrapped(model), policy)
+        return model
+    has_its_source = _source_of(model) == _source_of(policy) != ""
+    if policy in model.modules() or not (attribute == "ref_model" or has_its_source):
+        return model
+    if has_its_source and isinstance(model, PreTrainedModel) and ORIGIN not in vars(model):
+        model = _opened_like(model, _unwrapped(policy))
+    _convert_like(_unwrapped(model), policy)
+    return model
+
+
+def _opened_like(reference: PreTrainedModel, policy: nn.Module) -> nn.Module:
+    """TRL opens an FP8 checkpoint with `from_pretrained`, which may drop its scales."""
+    if ORIGIN not in vars(policy):
+        return reference
+    directory, trusts = vars(policy)[ORIGIN]
+    is_stored = any(stored_weight(site) is not None for site in sites(policy))
+    load = pkgutil.resolve_name("torchfp8.hf:load")  # That package imports this module.
+    options = {"dtype": policy.dtype, "attn_implementation": reference.config._attn_implementation}
+    opened = load(directory, frozen=is_stored, trust_remote_code=trusts, **options)
+    return opened.to(reference.device)
 
 
 def _warn_if_tokens_share_scales(trainer: _SeesReferences) -> None:
@@ -158,14 +180,30 @@ def _warn_if_tokens_share_scales(trainer: _SeesReferences) -> None:
             )
 
 
-def _arithmetic_of(model: nn.Module) -> dict[str, Recipe | None]:
-    return {name: x.state.recipe if x.state else None for name, x in _by_name(model).items()}
+def _arithmetic_of(model: nn.Module) -> str:
+    def of_site(site: Site) -> object:
+        stored = stored_weight(site)
+        scaling = None if stored is None else stored.form.scaling
+        return site.state and (site.state.recipe, site.state.fuse, scaling)
+
+    return str({name: of_site(site) for name, site in _by_name(model).items()})
+
+
+def _round_as_with_adapters(model: nn.Module) -> None:
+    """Only one of the two may have adapters or hooks, and later casts amplify any difference."""
+    for _, state in converted_sites(model):
+        state.adds_residual = False
 
 
 def _convert_like(reference: nn.Module, policy: nn.Module) -> None:
     """Gives each layer its namesake's recipe. A model with other names gets the usual one."""
-    recipes, own = _arithmetic_of(policy), _by_name(reference)
+    theirs, own = _by_name(policy), _by_name(reference)
+    recipes = {name: x.state.recipe if x.state else None for name, x in theirs.items()}
     states = [site.state for site in sites(policy) if site.state is not None]
+    if not states:
+        if converted_sites(reference):
+            convert_back(reference)
+        return
     gathers = any(state.parallel.fp8_gather for state in states)
     # The rest is never returned to high precision, which would widen a stored weight.
     skip = [
@@ -187,8 +225,19 @@ def _convert_like(reference: nn.Module, policy: nn.Module) -> None:
             experts=has_experts or None,
             fsdp_all_gather=gathers,
         )
-    if states:
-        convert(reference, fuse=states[0].fuse)
+    for name in own.keys() & theirs.keys():
+        _store_like(own[name], theirs[name])
+    convert(reference, fuse=states[0].fuse)
+    _round_as_with_adapters(reference)
+
+
+def _store_like(site: Site, namesake: Site) -> None:
+    """A stored weight keeps its scaling under any recipe, so no recipe would repeat its bytes."""
+    stored, weight = stored_weight(namesake), site.module._parameters.get(site.parameter)
+    if site.state is None or stored is None or type(weight) is not nn.Parameter:
+        return
+    if weight.shape == stored.form.shown_shape:
+        replace_frozen(site.module, site.parameter, store(weight, stored.form))
 
 
 def _replace_tensorwise(model: nn.Module) -> None:

@@ -205,3 +205,13 @@ def test_fuse_loss_turns_off_under_a_wrapper_that_holds_the_fused_forward():
     model.forward = lambda *args, **kwargs: inner(*args, **kwargs)
     assert convert_to_float8(model, "rowwise")(tokens(), labels=tokens()).logits is None
     assert convert_to_float8(model, fuse_loss=False)(tokens(), labels=tokens()).logits is not None
+
+
+def test_a_part_that_was_unfused_stays_so():
+    model = convert_to_float8(tiny(num_hidden_layers=2))
+    convert_to_float8(model.model.layers[0], fuse=False)
+    for _ in range(2):
+        convert_to_float8(model, skip="k_proj")
+        unfused = {x.name for x in torchfp8.summary(model).fusions if x.reason}
+        assert len(unfused) == 5
+        assert all(name.startswith("model.layers.0") for name in unfused)

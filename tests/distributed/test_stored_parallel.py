@@ -86,6 +86,25 @@ def test_a_sharded_model_loads_a_state_dict(device, start, tmp_path):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("way", ["load", "assign", "dcp", "broadcast"])
+def test_a_load_of_its_own_values_keeps_scales_that_a_publisher_chose(device, way, tmp_path):
+    reference, batch = stored(stack(device, WIDTHS), "rowwise"), batches(device, 32, 1)[0]
+    for block in reference:
+        block[0].weight.rowwise_scale.mul_(1.3)
+    model = shard(copy.deepcopy(reference), device)
+    if way == "dcp":
+        dcp.save(model.state_dict(), checkpoint_id=tmp_path)
+        dcp.load(model.state_dict(), checkpoint_id=tmp_path)
+    elif way == "broadcast":
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        set_model_state_dict(model, copy.deepcopy(reference.state_dict()), options=options)
+    else:
+        model.load_state_dict(model.state_dict(), assign=way == "assign")
+    assert_equal(results(model, batch), results(reference, batch))
+    assert_equal(full_state(model), full_state(reference))
+
+
+@pytest.mark.ranks(2)
 def test_mixed_precision_offload_and_compile(device):
     reference = stored(stack(device, WIDTHS), "rowwise")
     model = copy.deepcopy(reference)

@@ -8,9 +8,10 @@ from support import assert_identical, relative_error
 from torch import nn
 
 transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
-from tiny_models import tiny, with_lora  # noqa: E402
+from tiny_models import tiny, tokens, with_lora  # noqa: E402
 
 from torchfp8.hf import export, load  # noqa: E402
+from torchfp8.hf.__main__ import main  # noqa: E402
 
 HEAD = {"target_modules": ["lm_head"], "init_lora_weights": False}  # It is exported unrounded.
 
@@ -44,3 +45,25 @@ def test_a_factor_that_is_not_finite_is_refused_though_the_other_is_zero(tmp_pat
             factor.data.fill_(0 if "lora_B" in name else torch.inf)
     with pytest.raises(ValueError, match="holds Inf or NaN"):
         export(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "copies", [{"modules_to_save": ["lm_head", "norm"]}, {"trainable_token_indices": [3, 4]}]
+)
+def test_a_directorys_adapter_brings_the_modules_that_it_trained(copies, tmp_path):
+    def trained(base, directory):
+        model = with_lora(base, target_modules=["q_proj"], **copies)
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and "lora" not in name:
+                parameter.data *= -2
+        model.save_pretrained(directory)
+        return model
+
+    export(base := tiny(dtype=torch.float32), tmp_path / "fp8")
+    model = trained(load(tmp_path / "fp8"), tmp_path / "fp8")
+    assert_identical(load(tmp_path / "fp8")(tokens()).logits, model(tokens()).logits)
+
+    base.save_pretrained(tmp_path / "source")
+    export(trained(base, tmp_path / "source"), tmp_path / "a")
+    assert main(["export", str(tmp_path / "source"), str(tmp_path / "b")]) == 0
+    assert_identical(*(load(tmp_path / name)(tokens()).logits for name in "ab"))

@@ -81,7 +81,8 @@ def test_whole_stacks_are_fp8_on_request_and_then_stay_so(scheme, tmp_path):
         model.requires_grad_(False), RECIPES[scheme], experts=True, store_frozen=True
     )
     assert_identical(loaded(tokens()).logits, model(tokens()).logits)
-    export(loaded, tmp_path / "b", scheme=scheme)
+    with pytest.warns(UserWarning, match="stacked_experts=False"):
+        export(loaded, tmp_path / "b", scheme=scheme)
     assert_identical(as_bytes(tmp_path / "b"), as_bytes(tmp_path / "a"))
 
 

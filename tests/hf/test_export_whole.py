@@ -7,7 +7,7 @@ import signal
 
 import pytest
 import torch
-from support import assert_identical
+from support import assert_identical, relative_error
 
 import torchfp8
 from benchmarks.measure import peak_bytes
@@ -194,6 +194,50 @@ def test_an_export_walks_the_model_no_more_often_for_more_layers(tmp_path, monke
         export(model, tmp_path, overwrite=True)
         monkeypatch.undo()
     assert walks[0] == walks[1]
+
+
+def test_generation_settings_that_loaders_take_are_kept(tmp_path):
+    (model := tiny()).generation_config.temperature = 0.6  # Without do_sample.
+    export(model, tmp_path)
+    assert load(tmp_path).generation_config.temperature == 0.6
+
+
+def test_a_base_model_opens_with_a_tied_head(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    export((model := tiny(tie_word_embeddings=True)).model, tmp_path, scheme="row")
+    logits = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(tokens()).logits
+    assert relative_error(logits, model(tokens()).logits) < 0.2
+
+
+def test_the_old_models_settings_go_with_it(tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text("{}")
+    export(tiny(), tmp_path, overwrite=True)
+    assert not (tmp_path / "hf_quant_config.json").exists()
+
+
+def test_load_takes_a_config_and_refuses_a_disk(tmp_path):
+    export(tiny(), tmp_path)
+    config = transformers.AutoConfig.from_pretrained(tmp_path, attention_dropout=0.25)
+    assert load(tmp_path, config=config).config.attention_dropout == 0.25
+    assert config.quantization_config
+    with pytest.raises(ValueError, match="frozen=False"):
+        load(tmp_path, device_map={"model": "disk", "lm_head": "cpu"})
+
+
+def test_load_downloads_shards_of_any_name(tmp_path, monkeypatch):
+    export(tiny(), hub := tmp_path / "hub")
+    shard, index = "model-00001-of-00001.safetensors", hub / "model.safetensors.index.json"
+    (hub / shard).rename(hub / "layers-0.safetensors")
+    index.write_text(index.read_text().replace(shard, "layers-0.safetensors"))
+    (cache := tmp_path / "cache").mkdir()
+
+    def download(_, allow_patterns):
+        for path in (path for pattern in allow_patterns for path in hub.glob(pattern)):
+            shutil.copy(path, cache)
+        return str(cache)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert_identical(load("publisher/model").state_dict(), load(hub).state_dict())
 
 
 def model_of_three_layers(family):

@@ -1,6 +1,7 @@
 """In TRL's trainers, an unchanged policy agrees with its reference and with itself."""
 
 import importlib
+import json
 import math
 import pickle
 
@@ -207,6 +208,50 @@ def test_a_callback_that_is_added_later_converts_the_reference_or_refuses(make):
     trainer.add_callback(fp8())
     with pytest.raises(ValueError, match="constructor"):
         trainer.train()
+
+
+@pytest.mark.parametrize("difference", ["adapters", "stored weights", "a hook", "monitor"])
+def test_dpos_first_loss_is_ln_2_in_bf16_whatever_only_the_policy_has(make, folder, difference):
+    policy, given, options = load(folder).bfloat16(), {"ref_model": load(folder).bfloat16()}, {}
+    if difference == "a hook":
+        policy.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    elif difference == "monitor":
+        options = {"monitor_every": 1}
+    else:
+        given["peft_config"] = peft.LoraConfig(target_modules="all-linear")
+        options = {"store_frozen": difference == "stored weights"}
+    trainer = make("DPO", PAIRS, model=policy, given=given, callback=[fp8(**options)])
+    trainer.train()
+    [loss] = [row["loss"] for row in trainer.state.log_history if "loss" in row]
+    assert loss == pytest.approx(math.log(2), abs=1e-4)
+
+
+@pytest.mark.parametrize("policy_is", ["plain", "converted", "stored"])
+def test_the_reference_of_a_loaded_checkpoint_is_loaded_too(make, folder, tmp_path, policy_is):
+    torchfp8.hf.export(load(folder), source := tmp_path / "modelopt", scheme="row")
+    settings = json.loads((source / "config.json").read_text())
+    del settings["quantization_config"]  # from_pretrained then drops the scales.
+    (source / "config.json").write_text(json.dumps(settings))
+    (source / "hf_quant_config.json").write_text('{"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}')
+    forget_conversions()
+    policy = torchfp8.hf.load(source, frozen=policy_is == "stored")
+    policy.lm_head.requires_grad_()
+    trainer = make("DPO", PAIRS, model=policy, callback=[fp8()] * (policy_is == "converted"))
+    assert first_step(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-4)
+
+
+def test_a_reference_follows_its_policy_back_to_high_precision(make):
+    trainer = make("DPO", PAIRS, callback=[])
+    torchfp8.convert_to_float8(trainer.model)
+    torchfp8.convert_from_float8(trainer.model)
+    assert set(recipes(trainer.ref_model)) == {None}
+    assert first_step(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-4)
+
+
+def test_a_later_call_keeps_a_recipe_that_was_named(make):
+    trainer = make("DPO", PAIRS, callback=[fp8("tensorwise")])
+    torchfp8.convert_to_float8(trainer.model, skip="k_proj")
+    assert recipes(trainer.ref_model) == ["tensorwise", None, *["tensorwise"] * 5, None]
 
 
 def test_ktos_first_loss_is_a_half(make):

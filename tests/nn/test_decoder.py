@@ -132,6 +132,8 @@ PATCHED = [
         (getattr(qwen3, f"Qwen3{x}"), "forward")
         for x in ("DecoderLayer", "Attention", "MLP", "RMSNorm")
     ),
+    *((getattr(qwen3, f"Qwen3{x}"), "__call__") for x in ("Attention", "MLP", "RMSNorm")),
+    (nn.Linear, "forward"),
     (qwen3, "apply_rotary_pos_emb"),
     (qwen3, "rotate_half"),
 ]

@@ -327,6 +327,15 @@ def test_a_patched_loss_is_the_one_that_runs(monkeypatch, name, when):
     assert loss == 50
 
 
+def test_a_forward_that_is_patched_later_gets_its_logits(monkeypatch):
+    cls = type(model := build())
+    stock = cls.forward
+    fuse_only(model)
+    monkeypatch.setattr(cls, "forward", lambda *args, **kw: stock(*args, **kw).logits.logsumexp(-1))
+    with pytest.warns(UserWarning, match="forward is patched"):
+        assert model(**batch()).shape == batch()["labels"].shape
+
+
 @pytest.mark.parametrize("compiles", [False, True])
 def test_summary_says_whether_the_fused_loss_ran(compiles):
     model, inputs = torchfp8.convert_to_float8(build(), fuse_loss=True), batch()

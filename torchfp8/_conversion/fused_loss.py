@@ -15,7 +15,7 @@ from torch import nn
 from torchfp8._conversion import classes, families
 from torchfp8._nn.causal_lm import ModelStandIn, head_obstacle, without_logits
 from torchfp8._nn.linear import Float8Linear
-from torchfp8._torch_compat import set_while_tracing
+from torchfp8._torch_compat import constant_to_dynamo, set_while_tracing
 
 _LOSSES = "transformers.loss.loss_utils"
 # The functions that the fused loss stands for.
@@ -145,6 +145,7 @@ def _call_obstacle(model: nn.Module) -> str | None:
     return head_obstacle(cast(nn.Module, model.lm_head))
 
 
+@constant_to_dynamo
 def _is_defined_as(function: types.FunctionType, home: str, name: str) -> bool:
     """`functools.wraps` copies a function's name and module, but not its code's or its globals."""
     return (function.__globals__["__name__"], function.__code__.co_name) == (home, name)
@@ -154,6 +155,7 @@ def _unfused_warning(name: str, reason: str) -> str:
     return f"fuse_loss leaves {name} to compute all its logits: {reason}."
 
 
+@constant_to_dynamo
 def _warn_unfused(name: str, reason: str) -> bool:
     warnings.warn(_unfused_warning(name, reason), stacklevel=2)
     return True
@@ -164,15 +166,14 @@ def _fused_class(cls: type[nn.Module]) -> type:
     if issubclass(cls, FusedLoss):
         return cls
     position = list(inspect.signature(cls.forward).parameters).index("labels") - 1
-    for function in (_warn_unfused, _is_defined_as):  # So that they break no graph.
-        torch.compiler.assume_constant_result(function)
+    known = cls.forward
 
     def forward(self: FusedLoss, *args: object, **kwargs: object) -> object:
         labels = args[position] if len(args) > position else kwargs.get("labels")
         # A user's wrapper on the instance still calls this once fusion is off.
         can_fuse = labels is not None and isinstance(self, FusedLoss)
         if can_fuse and (self.training or self._float8_loss_only):
-            reason = _call_obstacle(self)
+            reason = _call_obstacle(self) if cls.forward is known else "its forward is patched"
             if not torch.compiler.is_dynamo_compiling():
                 vars(self)["_float8_loss_ran"] = reason is None
             elif reason is None:

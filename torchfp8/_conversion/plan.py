@@ -23,6 +23,7 @@ from torchfp8._conversion.sites import Site, sites
 from torchfp8._nn.grouped import recipe_for_experts
 from torchfp8._nn.linear import Converted
 from torchfp8._recipe import PRESETS, Recipe
+from torchfp8._state.site_state import states_of
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class Plan:
     sharing: set[type] = field(default_factory=set)
     #: None fuses the family table's classes, and True also what a trace recognises.
     fuse: bool | None = None
+    #: Whether earlier calls gave parts of the model different values of it, which they keep.
+    keeps_fuse: bool = False
     fusions: fusion.Fusions = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
@@ -146,6 +149,10 @@ def check_restorable(converted: Sequence[Site]) -> None:
         storing.check_restorable(site)
 
 
+def _has_fusion_off(part: nn.Module) -> bool:
+    return {state.fuse for module in part.modules() for state in states_of(module)} == {False}
+
+
 def _plan_features(plan: Plan, model: nn.Module, in_fp8: set[Site], features: Features) -> None:
     if features.fuse_loss:
         plan.fused_losses = fused_loss.plan(model, plan.warnings)
@@ -153,6 +160,7 @@ def _plan_features(plan: Plan, model: nn.Module, in_fp8: set[Site], features: Fe
         plan.fused_losses = fused_loss.fused_in(model)
     heads = {each.lm_head for each in plan.fused_losses}
     earlier = {site.state.fuse for site in in_fp8 if site.state}
+    plan.keeps_fuse = features.fuse is None and len(earlier) > 1
     plan.fuse = earlier.pop() if features.fuse is None and len(earlier) == 1 else features.fuse
     if plan.fuse is False and features.fuse is None:  # The first release's sites did not record it.
         plan.fuse = any(isinstance(module, fusion.Fused) for module in model.modules())
@@ -160,6 +168,9 @@ def _plan_features(plan: Plan, model: nn.Module, in_fp8: set[Site], features: Fe
         modules = {module for site in in_fp8 for module in (site.module, *site.owners())}
         said = plan.warnings if features.fuse else []
         plan.fusions = fusion.plan(model, modules, bool(plan.fuse), said)
+    for part in filter(_has_fusion_off, model.modules()) if plan.keeps_fuse else ():
+        for module in part.modules():
+            plan.fusions.pop(module, None)
     if features.store_frozen:
         recipes = {site: site.state.recipe for site in plan.recipes if site.state}
         recipes |= {site: recipe_taken(site, new) for site, new in plan.recipes.items() if new}

@@ -20,6 +20,8 @@ from torchfp8._torch_compat import is_fsdp_managed
 
 #: Where a model keeps its checkpoint's tensors that transformers built nothing for.
 UNBUILT = "_float8_unbuilt"
+#: Where a model that `hf.load` made keeps its directory, and whether its code was trusted.
+ORIGIN = "_float8_origin"
 
 
 def stored_weight(site: Site) -> Float8Tensor | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchfp8._native import _C, ops
-from torchfp8._nn.linear import Conv1DForward, ConvertedLinear, Float8Linear
+from torchfp8._nn.linear import Conv1DForward, ConvertedLinear, Float8Linear, is_linear_patched
 from torchfp8._nn.projection import begin_step, reused_weight
 from torchfp8._nn.stand_in import runs_only_forward
 from torchfp8._recipe import Recipe
@@ -45,9 +45,9 @@ def recipe_of(layer: object) -> Recipe | None:
         return None
     forward, state = type(layer).forward, layer._float8
     weight = layer._parameters.get("weight")  # A parametrization's is computed each time.
-    if forward is not _LINEAR_FORWARD and forward is not _CONV1D_FORWARD:
+    if (forward is not _LINEAR_FORWARD and forward is not _CONV1D_FORWARD) or is_linear_patched():
         return None
-    if weight is None or is_written(weight) or state.observer is not None:
+    if weight is None or is_written(weight) or state.is_observed():
         return None
     is_local = type(weight) in PLAIN_TENSORS or type(weight) is Float8Tensor
     return state.recipe_in_effect() if is_local else None

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchfp8._nn.mlp import mlp
 from torchfp8._nn.patterns import Attention, DecoderLayer, Mlp, bypassable_pattern, match_of
 from torchfp8._nn.rope import rotated_heads
-from torchfp8._nn.stand_in import Answering, StandIn, base_of_adapter
+from torchfp8._nn.stand_in import Answering, StandIn, base_of_adapter, is_call_replaced
 from torchfp8._nn.sublayer import (
     Around,
     add_residual,
@@ -23,9 +23,8 @@ from torchfp8._nn.sublayer import (
     project_output,
 )
 from torchfp8._state.checkpoints import as_in_forward
-from torchfp8._torch_compat import hooks_around
+from torchfp8._torch_compat import constant_to_dynamo, hooks_around
 
-# transformers records attention's weights with this, and never reads its input or first output.
 _RECORDER = "transformers.utils.output_capturing"
 
 
@@ -85,8 +84,17 @@ def _takes_norms(module: nn.Module) -> bool:
     """A hook on it must see its usual input and output."""
     if match_of(module) is None:
         return False
-    records = all(getattr(x, "__module__", None) == _RECORDER for x in list(hooks_around(module)))
-    return as_in_forward((module, _RECORDER), records and "forward" not in module.__dict__)
+    records = all(_records_weights(hook) for hook in list(hooks_around(module)))
+    return as_in_forward((module, _RECORDER), records and not is_call_replaced(module))
+
+
+@constant_to_dynamo
+def _records_weights(hook: Callable[..., object]) -> bool:
+    """Whether it is transformers' recorder of attention's second output, which reads no other."""
+    if getattr(hook, "__module__", None) != _RECORDER:
+        return False
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    return "index" in cells and cells["index"].cell_contents == 1
 
 
 def _answering_once(layer: nn.Module, first: Callable[..., Any], later: Any) -> Answering:

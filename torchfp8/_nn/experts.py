@@ -92,7 +92,7 @@ class GatedExperts(Converted):
 
         # An adapter or a monitor needs its projection's input and gradient in high precision.
         joined = [
-            x if is_same(x.recipe(), recipe) and not (x.adapters or x.state.observer) else None  # type: ignore[union-attr]
+            x if is_same(x.recipe(), recipe) and not (x.adapters or x.state.is_observed()) else None  # type: ignore[union-attr]
             for x in (first, down)
         ]
         x = project_groups(first, rows, offsets) if joined[0] is None else rows

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Proxy
+from torch.nn.modules import linear
 from torch.overrides import TorchFunctionMode
 
 from torchfp8._nn.nested import project_nested
@@ -20,8 +21,16 @@ from torchfp8._torch_compat import FSDP_MARK
 # How a subclass may cast its weight on the way to `F.linear`, or make one matrix of a stack.
 _CASTS = (Tensor.to, Tensor.type, Tensor.type_as, Tensor.float, Tensor.half, Tensor.bfloat16)
 _RESHAPES = (Tensor.flatten, Tensor.view, Tensor.reshape, torch.flatten, torch.reshape)
+# None if it was patched before this import.
+_TORCH_FORWARD = (
+    nn.Linear.forward if getattr(nn.Linear.forward, "__globals__", None) is vars(linear) else None
+)
 #: For a wrapper that is given only parameters to find their modules.
 CONVERTED_MODULES: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def is_linear_patched() -> bool:
+    return nn.Linear.forward is not _TORCH_FORWARD
 
 
 class Converted(StoresWeights):
@@ -125,6 +134,9 @@ class Float8Linear(ConvertedLinear, nn.Linear):
         self._float8 = SiteState(as_recipe(recipe), self.weight.device)
 
     def forward(self, input: Tensor) -> Tensor:
+        if is_linear_patched():
+            with _RedirectLinear(self):
+                return nn.Linear.forward(self, input)
         return self._float8_linear(input, self.weight, self.bias)
 
 

@@ -27,6 +27,7 @@ def mlp(module: nn.Module, pattern: Mlp, h: Tensor, around: Around | None = None
         norm = as_norm(before, h)
         x = h if before is None or norm is not None else before(h)
         adds = around is not None and around.after is None and not pattern.after
+        adds = adds and down._float8.adds_residual  # type: ignore[union-attr]
         splits = around is not None and not adds and x is h
         output, *rest = block(
             x,

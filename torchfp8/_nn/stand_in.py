@@ -9,6 +9,7 @@ from torchfp8._state.checkpoints import as_in_forward
 from torchfp8._torch_compat import has_hooks, is_compiled
 
 _LORA = ("peft.tuners.lora.layer", "Linear")
+_TORCH_CALL = nn.Module.__call__
 
 
 class StandIn:
@@ -45,9 +46,13 @@ class StandIn:
         return type(self if self._float8_module is None else self._float8_module)
 
 
+def is_call_replaced(module: nn.Module) -> bool:
+    return "forward" in module.__dict__ or type(module).__call__ is not _TORCH_CALL
+
+
 def runs_only_forward(module: nn.Module) -> bool:
     """Whether a call of `module` runs its class's forward and no other code, so can be bypassed."""
-    runs_more = "forward" in module.__dict__ or has_hooks(module) or is_compiled(module)
+    runs_more = is_call_replaced(module) or has_hooks(module) or is_compiled(module)
     return as_in_forward(module, not runs_more)  # Hooks are often removed before backward.
 
 

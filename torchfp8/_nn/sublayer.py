@@ -79,7 +79,8 @@ def normalize(h: Tensor, around: Around | None) -> tuple[Tensor, Tensor | None]:
 def project_output(x: Tensor, layer: Any, around: Around | None, residual: Tensor | None) -> Tensor:
     if around is not None and around.after is None and are_plain(x) and are_plain(residual):
         recipe = recipe_of(layer)
-        if recipe is not None and residual.shape == (*x.shape[:-1], layer.weight.shape[0]):
+        adds = recipe is not None and layer._float8.adds_residual
+        if adds and residual.shape == (*x.shape[:-1], layer.weight.shape[0]):
             return block(x, None, [layer], recipe, residual=residual)[0]
     return add_residual(layer(x), around, residual)
 

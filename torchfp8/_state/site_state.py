@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from torchfp8._recipe import History, Recipe
 from torchfp8._state.autocast import current_setting
+from torchfp8._state.checkpoints import as_in_forward
 from torchfp8._state.history import AmaxState
 from torchfp8._state.reuse import ReusedWeight
 from torchfp8._torch_compat import set_while_tracing, untraced
@@ -115,7 +116,8 @@ class SiteState:
     fuse: bool | None = None
     #: The name of the recipe that was asked for, where experts take another.
     replaced_recipe: str | None = None
-
+    #: Whether its GEMM may add a residual. That rounds once, and an adapter or a hook twice.
+    adds_residual = True
     #: Why `store_frozen=True` left the weight in high precision.
     why_not_stored: str | None = None
 
@@ -156,6 +158,10 @@ class SiteState:
         self.group.remove(self)
         self.group = group
         group.append(self)
+
+    def is_observed(self) -> bool:
+        """`monitor` may end, or begin, between a checkpoint's forward and its recomputation."""
+        return as_in_forward(self, self.observer is not None)
 
     def mark_run(self) -> None:
         """Tells `summary` that the site runs in FP8. Code that bypasses `project` must call it."""

@@ -4,6 +4,7 @@ import collections
 import copy
 import hashlib
 import itertools
+import warnings
 from collections.abc import Container, Iterator
 
 import torch
@@ -20,7 +21,7 @@ from torchfp8._scaling import Scaling
 from torchfp8._tensor.float8_tensor import is_stored
 from torchfp8._tensor.wrapper import Wrapper
 from torchfp8.hf import _tensors
-from torchfp8.hf._files import PathLike
+from torchfp8.hf._files import GENERATION_CONFIG, PathLike
 from torchfp8.hf._keys import as_saved
 from torchfp8.hf._layouts import scheme_called
 from torchfp8.hf._plan import Plan
@@ -61,6 +62,12 @@ def export(
     scaling, inner = scheme_called(scheme).scaling, _pretrained_in(model)
     if stacked_experts is None:
         stacked_experts = scaling.text in vars(inner).get(STACKED, ())
+        if stacked_experts:
+            warnings.warn(
+                "torchfp8: the experts are exported as whole FP8 stacks, as they were loaded. On a "
+                "CPU transformers drops such scales; for it, pass stacked_experts=False.",
+                stacklevel=2,
+            )
     job = Export(inner, scheme, stacked_experts)
     # A caller's autocast would round the merges.
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
@@ -119,7 +126,9 @@ class Export:
         ):
             plan.write(writer, key, tensor)
         if self._model.can_generate():
-            self._model.generation_config.save_pretrained(writer.directory)
+            # Its save_pretrained refuses settings that published models have, and loaders take.
+            path = writer.directory / GENERATION_CONFIG
+            self._model.generation_config.to_json_file(path, keys_to_pop=["compile_config"])
         config.quantization_config = plan.config
         config.save_pretrained(writer.directory)
 

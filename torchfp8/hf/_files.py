@@ -13,7 +13,7 @@ from torch import Tensor
 CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 # Note [Two indexes] in _publish.py.
 TRANSFORMERS_INDEX = "model.transformers.safetensors.index.json"
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, GENERATION_CONFIG = "adapter_config.json", "generation_config.json"
 # With this key, config.json names the file of its weights, or their index.
 WEIGHTS_KEY = "transformers_weights"
 PathLike = str | os.PathLike[str]
@@ -38,12 +38,14 @@ def directory_of(name: PathLike, subfolder: str = "", **hub: Any) -> Path:
             raise NotADirectoryError(f"{name} is a file. Give the directory that holds {CONFIG}.")
         hub.setdefault("allow_patterns", [os.path.join(subfolder, each) for each in _DOWNLOADED])
         try:
-            download = huggingface_hub.snapshot_download(str(name), **hub)
+            directory = Path(huggingface_hub.snapshot_download(str(name), **hub))
+            if missing := _absent_shards(directory / subfolder / INDEX):  # They have other names.
+                hub["allow_patterns"] = [str(path.relative_to(directory)) for path in missing]
+                huggingface_hub.snapshot_download(str(name), **hub)
         except (HFValidationError, OSError) as error:
             raise FileNotFoundError(
                 f"{name} is no directory, and no model of the Hub that could be fetched: {error}"
             ) from error
-        directory = Path(download)
     if not (directory / subfolder / CONFIG).is_file():
         raise FileNotFoundError(
             f"{directory / subfolder} has no {CONFIG}. Give a whole model, as save_pretrained or "
@@ -103,6 +105,10 @@ def weights_file(directory: Path) -> Path:
     raise FileNotFoundError(
         f"{directory} has neither {SINGLE_FILE} nor {INDEX}. Save the model as safetensors."
     )
+
+
+def _absent_shards(index: Path) -> set[Path]:
+    return {x for x in _listed_files(index).values() if not x.exists()} if index.exists() else set()
 
 
 def _listed_files(index: Path) -> dict[str, Path]:

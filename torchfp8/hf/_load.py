@@ -1,5 +1,6 @@
 """Opens FP8 checkpoints, keeping their bytes as stored weights."""
 
+import copy
 import re
 import warnings
 from collections import Counter
@@ -16,7 +17,7 @@ from torchfp8._conversion.roles import Role
 from torchfp8._conversion.selection import default_exclusion, obstacle
 from torchfp8._conversion.sites import sites
 from torchfp8._conversion.storing import UNBUILT
-from torchfp8._convert import convert_to_float8
+from torchfp8._convert import convert_to_float8, watch_trainers
 from torchfp8._nn.stored import replace_frozen
 from torchfp8._scaling import Scaling
 from torchfp8._tensor.float8_tensor import DTYPES
@@ -25,7 +26,8 @@ from torchfp8.hf import _files, _formats, _layouts
 from torchfp8.hf._export import STACKED
 from torchfp8.hf._files import PathLike
 from torchfp8.hf._keys import Keys
-from torchfp8.hf._skeleton import saved_skeleton
+from torchfp8.hf._skeleton import saved_skeleton, skeleton_of
+from torchfp8.hf._tensors import load_trained_copies
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 _PLACEMENTS = ("auto", "balanced", "balanced_low_0", "sequential", "disk")
@@ -63,11 +65,25 @@ def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained:
     # transformers would reserve room on the device for the weights in high precision.
     if (device := _sole_device(options.get("device_map"))) is not None:
         del options["device_map"]
+    elif (
+        frozen
+        and isinstance(places := options.get("device_map"), dict)
+        and "disk" in places.values()
+    ):
+        raise ValueError("FP8 weights cannot be offloaded to a disk. Pass frozen=False.")
+    given = options.pop("config", None)
     skeleton, config, options = saved_skeleton(directory, trusts, **options)
+    if given is not None:
+        config = (
+            copy.deepcopy(given)
+            if isinstance(given, PreTrainedConfig)
+            else config.from_pretrained(given)
+        )
+        skeleton = skeleton_of(type(skeleton), config)
     for each in (config, config.get_text_config()):
         for key in (*_layouts.SETTINGS_KEYS, _files.WEIGHTS_KEY):
             vars(each).pop(key, None)
-    if (directory / "generation_config.json").is_file():
+    if (directory / _files.GENERATION_CONFIG).is_file():
         options.setdefault("generation_config", GenerationConfig.from_pretrained(directory))
 
     dtype, keys = _dtype_for(asked, config), Keys(skeleton, shards.shapes)
@@ -82,6 +98,8 @@ def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained:
     if missing := sorted(info["missing_keys"]):
         raise ValueError(f"{directory} has no weights for {missing[0]}, which its model needs.")
     model.name_or_path = model.config.name_or_path = str(name_or_directory)
+    vars(model)[storing.ORIGIN] = str(directory.resolve()), trusts
+    watch_trainers()  # TRL would open its reference with from_pretrained.
     if keys.parts:  # transformers joined no experts, so save_pretrained would not part them.
         vars(model).pop("_weight_conversions", None)
     if unbuilt:
@@ -92,6 +110,7 @@ def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained:
         _convert_stored(model, {keys.names[key] for key in shards.fp8 - keys.unbuilt})
     if (directory / _files.ADAPTER_CONFIG).is_file():  # As from_pretrained does.
         model.load_adapter(str(directory))
+        load_trained_copies(model, directory)
     if device is not None:
         model.to(device)
     return (model, info) if wants_info else model

@@ -81,8 +81,8 @@ class Plan:
             possible |= {x: keys.stacks[keys.names[x]].shape for x in body & keys.whole.keys()}
         self._quantized = {key for key, shape in possible.items() if self._scheme.fits(shape)}
 
-        # A tied head has no key of its own.
-        heads = {site.name for site in sites(skeleton) if site.role is Role.HEAD}
+        # A tied head has no key of its own, and a loader gives one to a base model.
+        heads = {site.name for site in sites(skeleton) if site.role is Role.HEAD} or {"lm_head"}
         while True:
             left = matrices - self._quantized
             listed = tuple(sorted(heads | self._modules_of(left)))

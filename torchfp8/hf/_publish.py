@@ -39,6 +39,7 @@ from torchfp8.hf._files import (
     TRANSFORMERS_INDEX,
     PathLike,
 )
+from torchfp8.hf._layouts import MODELOPT_FILE
 
 SHARD_BYTES = 2 * 2**30
 STAGING, LOCK = ".unfinished-export", ".export-lock"
@@ -201,7 +202,8 @@ def _move(staging: Path, directory: Path, shards: list[str], first_index: str) -
     (directory / SINGLE_FILE).unlink(missing_ok=True)
     (staging / CONFIG).replace(directory / CONFIG)
     for path in list(directory.iterdir()):
-        if _OWN_WEIGHTS.fullmatch(path.name) and path.name not in kept:
+        is_old_models = _OWN_WEIGHTS.fullmatch(path.name) or path.name == MODELOPT_FILE
+        if is_old_models and path.name not in kept:
             path.unlink()
 
 

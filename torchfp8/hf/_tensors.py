@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -44,6 +45,25 @@ def merged_tensors(model: nn.Module, state: dict[str, Tensor]) -> Iterator[tuple
             yield from ((key, _whole(state[key])) for key in keys)
         else:
             yield from ((f"{name}.{key}", x) for key, x in _merged(adapted[name]).items())
+
+
+def load_trained_copies(model: nn.Module, directory: Path) -> None:
+    """An adapter's `modules_to_save` and trainable tokens, which transformers 5.17 leaves out."""
+    import peft
+
+    kind = peft.utils.AuxiliaryTrainingWrapper
+    wrappers = tuple(f"{name}." for name, x in model.named_modules() if isinstance(x, kind))
+    if not wrappers:
+        return
+    saved = peft.load_peft_weights(str(directory), device="cpu")
+    saved = {key.removeprefix("base_model.model."): x for key, x in saved.items()}
+    copies = {key: x for key, x in saved.items() if key.startswith(wrappers)}
+    try:
+        result: Any = peft.set_peft_model_state_dict(model, copies)
+    except KeyError as error:
+        raise ValueError(f"the adapter in {directory} lacks {error}.") from error
+    if unread := result.unexpected_keys:
+        raise ValueError(f"the adapter in {directory} has {unread[0]}, which fits no weight.")
 
 
 def _whole(tensor: Any) -> Tensor:

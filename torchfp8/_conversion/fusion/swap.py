@@ -152,6 +152,8 @@ def why_not_fused(module: nn.Module) -> str | None:
     if not match.holds_for(module):
         return "its code, settings or activation have changed since conversion"
     pattern = match.pattern
+    if busy := [x for x in getattr(pattern, "idle", ()) if not is_idle(getattr(module, x))]:
+        return f"{busy[0]} is active, or has a hook"
     layers = _last_layer(module, pattern) if isinstance(pattern, Mlp) else None
     if layers is not None and not any(isinstance(x, Converted) for x in layers):
         return f"{pattern.down or pattern.first[0]} is not in FP8"  # type: ignore[union-attr]

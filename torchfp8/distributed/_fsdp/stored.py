@@ -25,7 +25,7 @@ from torchfp8._tensor.float8_tensor import Float8Tensor, Kind, of_codes
 from torchfp8._tensor.form import Form, ceil_div, padded
 from torchfp8._tensor.stored import store, stored_again
 from torchfp8._tensor.views import shape_of_view
-from torchfp8.distributed._collectives import gather_bytes
+from torchfp8.distributed._collectives import gather_bytes, groups_of, reduce_amax
 from torchfp8.distributed._fsdp.records import Record
 from torchfp8.distributed._fsdp.weights import Unsharded, in_use_here, unsharded
 from torchfp8.distributed._parallel_state import ParallelState
@@ -122,13 +122,27 @@ class StoredShard(Float8Tensor):
     def _full_size(self) -> int:
         return math.prod(self._padded_shape())
 
+    def _stored_values(self, dtype: torch.dtype) -> Tensor:
+        """Flat, and without the padding of a short shard."""
+        return self._whole().in_high_precision(dtype).view(-1)[self.start :][: self.numel()]
+
     def in_high_precision(self, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.dtype
         if self.written is None:
-            own = self._whole().in_high_precision(dtype).view(-1)[self.start :][: self.numel()]
+            own = self._stored_values(dtype)
         else:
             own = self.written[self.start % self._full_size() :][: self.numel()].to(dtype)
         return torch.cat([own, own.new_zeros(self.numel() - len(own))]).view(self.shape)
+
+    def is_unchanged_by(self, values: Tensor, mesh: DeviceMesh) -> bool:
+        """Whether every rank's are those of its bytes. It is a collective.
+
+        A checkpoint's own scales need not be those that its values would get.
+        """
+        is_own = not (self.is_meta or values.is_meta) and bool(self.rowwise_scale.any())
+        is_own = is_own and self._stored_values(self.dtype).equal(values.to(self.device).flatten())
+        differs = torch.tensor([float(not is_own)], device=mesh.device_type)
+        return not reduce_amax(differs, groups_of(mesh, range(mesh.ndim))).item()
 
     def entry_for(self, parameter: Tensor) -> Tensor:
         return _like(parameter, Entry.of(self.in_high_precision, self.load))
@@ -148,6 +162,9 @@ class StoredShard(Float8Tensor):
         full, count = self._full_size(), math.prod(self.form.shape)
         if full * (mesh.size() - 1) >= count:  # A rank with no rows has seen no write.
             _refuse_write()
+        if self.is_unchanged_by(own, mesh):
+            self.writes.matrix = None
+            return
         own = functional.pad(own.to(mesh.device_type, self.dtype), (0, full - len(own)))
         values = gather_bytes(own.view(torch.uint8), mesh.size(), mesh.get_group().group_name)
         whole = store(values.view(self.dtype).view(-1)[:count], self.form)
@@ -159,6 +176,10 @@ class StoredShard(Float8Tensor):
         assert isinstance(parameter, DTensor)
         if not isinstance(values, DTensor):
             return values  # torch explains that it needs a DTensor.
+        is_comparable = not values.is_meta and values.placements == parameter.placements
+        if is_comparable and self.is_unchanged_by(values.to_local(), parameter.device_mesh):
+            parts = self.rowwise_data, self.rowwise_scale, self.form, self.dtype
+            return _like(parameter, _shard(*parts, self.sharding, self.start))
         moved: Any = values if values.is_meta else values.to(parameter.device_mesh.device_type)
         whole = store(moved.full_tensor(), self.form)
         return _like(parameter, StoredShard.of_whole(whole, self.sharding, self.start, self.shape))
@@ -217,7 +238,7 @@ def gathered(parameter: DTensor) -> Float8Tensor:
     """The whole weight, apart from FSDP2's own. It is a collective."""
     local, mesh = parameter._local_tensor, parameter.device_mesh
     assert isinstance(local, StoredShard)
-    if local.is_written:
+    if local.written is not None and not local.is_unchanged_by(local.written, mesh):
         values = cast(DTensor, parameter.to(mesh.device_type)).full_tensor()
         return store(values, local.form)
     shard = local.with_parts(lambda x: x.to(mesh.device_type))
