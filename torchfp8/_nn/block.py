@@ -9,7 +9,7 @@ from torch import Tensor
 from torchfp8._native import _C, ops
 from torchfp8._nn.linear import Conv1DForward, ConvertedLinear, Float8Linear, is_linear_patched
 from torchfp8._nn.projection import begin_step, reused_weight
-from torchfp8._nn.stand_in import runs_only_forward
+from torchfp8._nn.stand_in import member, runs_only_forward
 from torchfp8._recipe import Recipe
 from torchfp8._tensor.float8_tensor import DTYPES, Float8Tensor, is_written
 from torchfp8._tensor.operand import LINE, WHOLE, CastSpec, Operand
@@ -60,8 +60,8 @@ def is_same(recipe: Recipe | None, other: Recipe | None) -> bool:
 
 
 def matrix_of(layer: ConvertedLinear) -> Tensor:
-    """[out_features, in_features], of a layer that `recipe_of` has passed."""
-    weight: Any = layer._parameters["weight"]  # `Module.__getattr__` takes ten times as long.
+    """[out_features, in_features]"""
+    weight = member(layer, "weight")
     return weight.t() if type(layer).forward is _CONV1D_FORWARD else weight
 
 
@@ -91,7 +91,7 @@ def block(
 ) -> list[Tensor]:
     """`recipe` is what `recipe_of` gives for each layer. A stack gives one result."""
     weights, states = [matrix_of(layer) for layer in layers], [layer._float8 for layer in layers]
-    biases, compiling = [layer.bias for layer in layers], torch.compiler.is_compiling()
+    biases, compiling = [member(x, "bias") for x in layers], torch.compiler.is_compiling()
     amaxes, pendings, operands = [], [], []
     if recipe is not None:
         stacks = stacks and can_stack(weights, biases, _row_multiple(recipe))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchfp8._nn.mlp import mlp
 from torchfp8._nn.patterns import Attention, DecoderLayer, Mlp, bypassable_pattern, match_of
 from torchfp8._nn.rope import rotated_heads
-from torchfp8._nn.stand_in import Answering, StandIn, base_of_adapter, is_call_replaced
+from torchfp8._nn.stand_in import Answering, StandIn, base_of_adapter, is_call_replaced, member
 from torchfp8._nn.sublayer import (
     Around,
     add_residual,
@@ -31,18 +31,18 @@ _RECORDER = "transformers.utils.output_capturing"
 def decoder_layer(
     layer: Any, pattern: DecoderLayer, h: Tensor, arguments: dict[str, Any]
 ) -> Tensor:
-    around = _around(layer, pattern.attention_norms)
-    if _takes_norms(layer.self_attn):
-        h, _ = layer.self_attn(hidden_states=h, float8_around=around, **arguments)
+    self_attn, around = member(layer, "self_attn"), _around(layer, pattern.attention_norms)
+    if _takes_norms(self_attn):
+        h, _ = self_attn(hidden_states=h, float8_around=around, **arguments)
     else:
         x, residual = normalize(h, around)
-        h = add_residual(layer.self_attn(hidden_states=x, **arguments)[0], around, residual)
+        h = add_residual(self_attn(hidden_states=x, **arguments)[0], around, residual)
 
-    around = _around(layer, pattern.mlp_norms)
-    if isinstance(dense := bypassable_pattern(layer.mlp), Mlp) and not dense.idle:
-        return mlp(layer.mlp, dense, h, around)
+    feed_forward, around = member(layer, "mlp"), _around(layer, pattern.mlp_norms)
+    if isinstance(dense := bypassable_pattern(feed_forward), Mlp) and not dense.idle:
+        return mlp(feed_forward, dense, h, around)
     x, residual = normalize(h, around)
-    output = layer.mlp(x)  # A mixture may return its router's scores too.
+    output = feed_forward(x)  # A mixture may return its router's scores too.
     return add_residual(output[0] if isinstance(output, tuple) else output, around, residual)
 
 
@@ -50,14 +50,14 @@ def attention(
     module: Any, pattern: Attention, own_forward: Callable[..., Any], h: Tensor, **arguments: Any
 ) -> Any:
     around = arguments.pop("float8_around", None)
-    layers = [getattr(module, name) for name in pattern.projections]
+    *layers, o_proj = [member(module, name) for name in (*pattern.projections, "o_proj")]
     state = getattr(base_of_adapter(layers[0]), "_float8", None)
     outputs, residual = project_input(h, around, layers, state is not None and len(state.stack) > 0)
 
-    last = partial(project_output, layer=module.o_proj, around=around, residual=residual)
+    last = partial(project_output, layer=o_proj, around=around, residual=residual)
     # An earlier call would be the attention function's, which cannot be told from this one.
-    later = module.o_proj if around is None else _refuse_second_output
-    replaced = {"o_proj": _answering_once(module.o_proj, last, later)}
+    later = o_proj if around is None else _refuse_second_output
+    replaced = {"o_proj": _answering_once(o_proj, last, later)}
     heads, rest = None, pattern.after_rotation
     if rest is not None and all(assumption(module) for assumption in rest.assumptions):
         heads = rotated_heads(module, layers, outputs, arguments.get("position_embeddings"))
@@ -67,8 +67,8 @@ def attention(
     else:
         answers = heads if len(layers) == len(heads) else [_Packed(heads)]
         own_forward = rest.forward
-        for name in ("q_norm", "k_norm") if hasattr(module, "q_norm") else ():
-            norm = getattr(module, name)
+        for name in ("q_norm", "k_norm") if "q_norm" in module._modules else ():
+            norm = member(module, name)
             replaced[name] = _answering_once(norm, lambda x: x, norm)
     del outputs  # With rotated heads, nothing needs their memory any more.
     for name, layer, answer in zip(pattern.projections, layers, answers, strict=True):
@@ -77,7 +77,7 @@ def attention(
 
 
 def _around(layer: nn.Module, names: tuple[str | None, str | None]) -> Around:
-    return Around(*[None if name is None else getattr(layer, name) for name in names])
+    return Around(*[None if name is None else member(layer, name) for name in names])
 
 
 def _takes_norms(module: nn.Module) -> bool:

@@ -13,14 +13,14 @@ from torchfp8._nn.linear import ConvertedLinear
 from torchfp8._nn.norm import as_norm
 from torchfp8._nn.patterns import Mlp
 from torchfp8._nn.projection import is_dtensor, project
-from torchfp8._nn.stand_in import base_of_adapter, call_with_base
+from torchfp8._nn.stand_in import base_of_adapter, call_with_base, member
 from torchfp8._nn.sublayer import Around, add_residual, project_input
 from torchfp8._tensor.operand import INPUT, Operand, casts_for, casts_of_call
 
 
 def mlp(module: nn.Module, pattern: Mlp, h: Tensor, around: Around | None = None) -> Tensor:
-    first = [getattr(module, name) for name in pattern.first]
-    down = None if pattern.down is None else getattr(module, pattern.down)
+    first = [member(module, name) for name in pattern.first]
+    down = None if pattern.down is None else member(module, pattern.down)
     recipe = recipe_of(down)
     if are_plain(h) and all(is_same(recipe_of(x), recipe) for x in first) and _fit(first, pattern):
         before = None if around is None else around.before

@@ -10,6 +10,7 @@ from torchfp8._native import _C, ops
 from torchfp8._nn.block import are_plain
 from torchfp8._nn.norm import factor_of
 from torchfp8._nn.patterns import WrittenOutNorm, bypassable_pattern
+from torchfp8._nn.stand_in import member
 from torchfp8._nn.sublayer import apart
 
 
@@ -21,16 +22,16 @@ def rotated_heads(
     `outputs` are those of its projections, `layers`, or one of them all. `tables` are cos and sin.
     """
     width, x = attention.head_dim, outputs[0]
-    if not (getattr(attention, "use_rope", True) and _fit_kernel(outputs, tables, width)):
+    if not (attention.__dict__.get("use_rope", True) and _fit_kernel(outputs, tables, width)):
         return None
     if len(layers) == 1:
-        heads = attention.config.num_attention_heads, attention.num_key_value_heads
+        heads = [attention.config.num_attention_heads, attention.num_key_value_heads]
     elif len(outputs) == 1:
-        heads = layers[0].weight.shape[0] // width, layers[1].weight.shape[0] // width
+        heads = [member(layer, "weight").shape[0] // width for layer in layers[:2]]
     else:
-        heads = x.shape[-1] // width, outputs[1].shape[-1] // width
+        heads = [each.shape[-1] // width for each in outputs[:2]]
     weights, epsilon = [], 0.0
-    if hasattr(attention, "q_norm"):
+    if "q_norm" in attention._modules:
         norms = attention.q_norm, attention.k_norm
         patterns = [bypassable_pattern(norm) for norm in norms]
         if not all(isinstance(x, WrittenOutNorm) for x in patterns):

@@ -46,6 +46,13 @@ class StandIn:
         return type(self if self._float8_module is None else self._float8_module)
 
 
+def member(module: nn.Module, name: str) -> Any:
+    """`getattr`, which is ten times as slow for a child or a parameter: it first makes an error."""
+    if name in module._modules:
+        return module._modules[name]
+    return module._parameters[name] if name in module._parameters else getattr(module, name)
+
+
 def is_call_replaced(module: nn.Module) -> bool:
     return "forward" in module.__dict__ or type(module).__call__ is not _TORCH_CALL
 
@@ -61,7 +68,7 @@ def base_of_adapter(layer: Any) -> Any:
     cls = type(layer)
     if (cls.__module__, cls.__name__) != _LORA or not runs_only_forward(layer):
         return layer
-    return layer if layer.merged else layer.base_layer  # It may unmerge on the way.
+    return layer if layer.merged else member(layer, "base_layer")  # It may unmerge on the way.
 
 
 def call_with_base(layer: Any, x: Tensor, base: Callable[[Tensor], Tensor]) -> Tensor:

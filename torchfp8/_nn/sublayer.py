@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchfp8._nn.block import are_plain, block, is_same, recipe_of
 from torchfp8._nn.norm import as_norm
-from torchfp8._nn.stand_in import base_of_adapter, call_with_base
+from torchfp8._nn.stand_in import base_of_adapter, call_with_base, member
 
 
 class Around(NamedTuple):
@@ -63,7 +63,7 @@ def apart(outputs: list[Tensor], layers: Sequence[Any]) -> list[Tensor]:
     """One output for each layer, where a stack has given one for all."""
     if len(outputs) == len(layers):
         return outputs
-    return list(outputs[0].split([layer.weight.shape[0] for layer in layers], dim=-1))
+    return list(outputs[0].split([member(layer, "weight").shape[0] for layer in layers], dim=-1))
 
 
 def normalize(h: Tensor, around: Around | None) -> tuple[Tensor, Tensor | None]:
@@ -80,7 +80,7 @@ def project_output(x: Tensor, layer: Any, around: Around | None, residual: Tenso
     if around is not None and around.after is None and are_plain(x) and are_plain(residual):
         recipe = recipe_of(layer)
         adds = recipe is not None and layer._float8.adds_residual
-        if adds and residual.shape == (*x.shape[:-1], layer.weight.shape[0]):
+        if adds and residual.shape == (*x.shape[:-1], member(layer, "weight").shape[0]):
             return block(x, None, [layer], recipe, residual=residual)[0]
     return add_residual(layer(x), around, residual)
 

@@ -48,8 +48,9 @@ def by_table(module: nn.Module) -> Match | None:
         arguments = {x.name: x.default for x in named}
         pattern = pattern._replace(arguments=arguments, renamed=_old_argument_names(cls.forward))
     elif isinstance(pattern, Attention):
-        # OLMo clips its projections' outputs in place, which a stack's cannot be.
-        assumptions.append(lambda x: getattr(x.config, "clip_qkv", None) is None)
+        if "clip_qkv" in inspect.unwrap(cls.forward).__code__.co_names:
+            # OLMo clips its projections' outputs in place, which a stack's cannot be.
+            assumptions.append(lambda x: x.config.clip_qkv is None)
         pattern = pattern._replace(after_rotation=_after_rotation(cls) if pattern.rotates else None)
     elif isinstance(pattern, WrittenOutNorm):
         # Its name varies with the family and with the release.
@@ -75,7 +76,8 @@ def _after_rotation(cls: Any) -> AfterRotation | None:
     has_norms = "q_norm" in own.__code__.co_names
 
     def applies_its_norms(module: nn.Module) -> bool:
-        return hasattr(module, "q_norm") == (has_norms and getattr(module, "use_qk_norm", True))
+        applies = has_norms and getattr(module, "use_qk_norm", True)
+        return ("q_norm" in module._modules) == applies
 
     def has_no_other_kernel(module: nn.Module) -> bool:
         """`kernelize` gives these a forward of their own."""
