@@ -152,6 +152,7 @@ def test_a_patch_of_a_class_or_a_function_runs(owner, name, when, monkeypatch):
     model = fused(HIGH_PRECISION) if when == "after" else None
     monkeypatch.setattr(owner, name, counting)
     model = model or fused(HIGH_PRECISION)
+    calls.clear()  # Conversion may have run the probe.
     expected, count = step(tiny_model("qwen3", **WIDE)), len(calls)
     assert largest_error(step(model), expected) < 2e-5
     assert len(calls) == 2 * count > 0

@@ -1,7 +1,7 @@
 """Calls the one autograd Function of dense layers: csrc/ops/autograd/block.h."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor

@@ -21,7 +21,7 @@ def rotated_heads(
 
     `outputs` are those of its projections, `layers`, or one of them all. `tables` are cos and sin.
     """
-    width, x = attention.head_dim, outputs[0]
+    width = attention.head_dim
     if not (attention.__dict__.get("use_rope", True) and _fit_kernel(outputs, tables, width)):
         return None
     if len(layers) == 1:

@@ -26,10 +26,14 @@ from torchfp8._state.snapshot import Snapshot, has_version
 from torchfp8._tensor.operand import INPUT, CastSpec, Operand, casts_of_call
 from torchfp8._torch_compat import in_selective_checkpoint
 
+# These have a `__call__` of their own, which only raises. The last is PEFT's.
+_NEVER_CALLED = ("ParameterDict", "ParameterList", "BufferDict")
+
 
 def sharing_layers(module: nn.Module) -> dict[str, Any]:
     """Its children that are FP8 layers, or LoRA around one. None share while other code may run."""
-    if not all(map(runs_only_forward, list(module.modules())[1:])):
+    inner = list(module.modules())[1:]
+    if not all(runs_only_forward(x) for x in inner if type(x).__name__ not in _NEVER_CALLED):
         return {}
     children = module._modules.items()
     layers = {name: x for name, x in children if isinstance(base_of_adapter(x), ConvertedLinear)}
