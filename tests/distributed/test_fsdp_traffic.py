@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+import time
 import weakref
 
 import pytest
@@ -200,6 +201,15 @@ def test_nothing_of_an_unsharded_weight_outlives_resharding(device, recipe):
         alive = allocations.sizes_alive()
         return [size for at, size in alive.items() if size >= 256 * 256 and at not in expected()]
 
+    def assert_none_survives():
+        dist.barrier()  # gloo holds the buffers of its latest collectives.
+        dist.barrier()
+        for _ in range(500):  # Its threads drop them in their own time.
+            if not large_survivors():
+                return
+            time.sleep(0.01)
+        assert not large_survivors()
+
     def expected():
         shards = [x for weight in model.parameters() for x in (weight, weight.grad)]
         return {x.to_local().untyped_storage().data_ptr() for x in shards if x is not None}
@@ -212,13 +222,9 @@ def test_nothing_of_an_unsharded_weight_outlives_resharding(device, recipe):
             with Allocations() as allocations:
                 with torchfp8.autocast(enabled=recipe != "off"):
                     loss = loss_of(model, batches(device, 256, 1, shape=(4,))[0])
-                dist.barrier()  # gloo holds the buffers of its latest collectives.
-                dist.barrier()
-                assert not large_survivors(), large_survivors()
+                assert_none_survives()
                 loss.backward()
-                dist.barrier()
-                dist.barrier()
-                assert not large_survivors(), large_survivors()
+                assert_none_survives()
     finally:
         gc.enable()
 

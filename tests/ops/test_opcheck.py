@@ -52,6 +52,14 @@ def samples(device):
     yield "_dequantize", "", (*fp8(21, MX), torch.bfloat16)
     yield "_round_weight", "first", (x[0], MX)
     yield "_round_weight", "again", (random(150, 21).t(), TENSOR, fp8(21, TENSOR)[1])
+    yield "_rounded", "", (x[0], ROW, None)
+    yield "_cast_totals", "", (x[0], TENSOR, random())
+    yield "_scale_spread", "", (x[0], (1, 32))
+    sharding = (1, 42, 21, 2, 150), LINE, False
+    payload = torch.cat(ops._to_payload(*fp8(21, LINE)[:2], *sharding))
+    yield "_to_payload", "", (*fp8(21, LINE)[:2], *sharding)
+    yield "_cut_payload", "", (fp8(42, LINE)[0], 1, *sharding)
+    yield "_from_payloads", "", (payload.repeat(2, 1), None, *sharding)
     yield "_pad_codes", "", (x[0].byte(),)
     yield "_pack_scale", "", (random(21, 2), LINE)
     yield "_unpack_scale", "", (fp8(21, MX)[1], MX, 21, 150)
@@ -125,6 +133,7 @@ def test_every_operator_has_a_sample():
         "_add_scaled_mm",
         "_loss_in_chunks",
         "_share_after_backward",
+        "_write_stored",  # It reads values on the host, so nothing can trace it.
         "_grouped_scaled_mm.one_gemm",  # The default overload's kernel.
     )
     names = {name for name in names if not name.startswith(elsewhere)}

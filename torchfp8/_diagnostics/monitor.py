@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from torchfp8._conversion.sites import converted_sites
-from torchfp8._diagnostics.cast_error import rounded
 from torchfp8._diagnostics.report import Report
 from torchfp8._diagnostics.tally import Cast, Tally
 from torchfp8._native import ops
@@ -116,8 +115,8 @@ def _casts(recipe: Recipe, has_grad_input: bool, has_grad_weight: bool) -> dict[
 
 def _output_error(gemm: Gemm, step: Tensor | None, input: Tensor, weight: Tensor) -> Tensor:
     """[sampled tokens, N]: what the casts add to the output."""
-    x = rounded(input, gemm.a, _amax(input, "input", step))
-    w = rounded(weight, gemm.b, _amax(weight, "weight", step))
+    x = ops._rounded(input, gemm.a.text, _amax(input, "input", step))
+    w = ops._rounded(weight, gemm.b.text, _amax(weight, "weight", step))
     # As a sum of small terms, it keeps its precision where matmuls may use TF32.
     with torch.autocast(input.device.type, enabled=False):
         error = (_sample(x) - _sample(input)) @ w.T + _sample(input).float() @ (w - weight).T

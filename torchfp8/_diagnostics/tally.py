@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchfp8._diagnostics.cast_error import Totals, cast_totals, scale_spread
+from torchfp8._native import ops
 from torchfp8._scaling import Scaling
 
 # A scaling, and whether it applies to the operand's transpose.
@@ -39,6 +40,31 @@ class OperandRecord:
     scale_spread: float | None = None
 
 
+class Totals(NamedTuple):
+    """What `ops._cast_totals` gives."""
+
+    elements: float
+    nonzero: float
+    flushed: float
+    saturated: float
+    signal: float
+    noise: float
+
+    @property
+    def flushed_share(self) -> float:
+        return self.flushed / max(self.nonzero, 1)
+
+    @property
+    def saturated_share(self) -> float:
+        return self.saturated / max(self.elements, 1)
+
+    @property
+    def snr_db(self) -> float:
+        if not math.isfinite(self.signal + self.noise):
+            return -math.inf
+        return 10 * math.log10(self.signal / self.noise) if self.noise else math.inf
+
+
 class Tally:
     """The figures stay on the operand's device until they are read."""
 
@@ -61,9 +87,10 @@ class Tally:
         for cast in casts:
             scaling, transposed = cast
             oriented = matrix.t() if transposed else matrix
-            self.totals[cast] = cast_totals(oriented, scaling, amax) + self.totals.get(cast, 0)
+            totals = ops._cast_totals(oriented, scaling.text, amax)
+            self.totals[cast] = totals + self.totals.get(cast, 0)
             if scaling.tile != (0, 0):
-                spread = scale_spread(oriented, scaling)
+                spread = ops._scale_spread(oriented, scaling.tile)
                 self.spread = spread if self.spread is None else self.spread.maximum(spread)
 
     def add_effect(self, squared: Tensor) -> None:

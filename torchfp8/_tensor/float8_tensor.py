@@ -25,7 +25,6 @@ from torchfp8._tensor.form import (
 )
 from torchfp8._tensor.operand import CastSpec, Operand
 from torchfp8._tensor.wrapper import NO_MEMORY, Wrapper
-from torchfp8._tensor.writes import decoded, replacement, undoes
 from torchfp8._torch_compat import never_compiled, tensor_without_memory
 
 if TYPE_CHECKING:
@@ -220,12 +219,9 @@ class Float8Tensor(Wrapper):
         """Arithmetic never rewrites the bytes: its result lies beside them, until it is undone."""
         if self.is_meta:
             return
-        new, scaling = self.form.matrix_of(values), self.form.scaling.text
-        stored = decoded(*self.packed(), new)
-        if torch.equal(new, stored) or undoes(new, self.written, stored):
+        new = self.form.matrix_of(values)
+        if ops._write_stored(*self.packed(), new, self.written):
             self.writes.matrix = None
-        elif (parts := replacement(new, stored, scaling)) is not None:
-            self.copy_bytes(*parts, None)
         else:
             warnings.warn(
                 "torchfp8: a weight that is stored in FP8 was changed, as by merging an adapter. "

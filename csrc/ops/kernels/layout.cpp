@@ -39,12 +39,12 @@ void check_matrix(const Tensor& x, const char* name, at::ScalarType dtype) {
                     x.sym_sizes(), ". Pass a matrix of ", dtype, ".");
 }
 
+}  // namespace
+
 Tensor pad_codes(const Tensor& codes) {
   check_matrix(codes, "codes", at::kByte);
   return padded_to(codes, kPadding, kPadding);
 }
-
-}  // namespace
 
 Tensor pack_scale(const Tensor& grid, std::string_view scaling_text) {
   const Scaling scaling = parse_scaling(scaling_text);

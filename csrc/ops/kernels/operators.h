@@ -47,6 +47,8 @@ Tensor decoded(const Fp8& x, at::ScalarType dtype);
 std::tuple<Tensor, Tensor> round_weight(const Tensor& x, std::string_view scaling,
                                         const OptionalTensor& old_scale);
 
+// A matrix of bytes, with zeros up to the multiples that quantize gives. It may be `codes` itself.
+Tensor pad_codes(const Tensor& codes);
 // Between the scales that quantize returns and a grid of [tiles down, tiles across].
 Tensor pack_scale(const Tensor& grid, std::string_view scaling);
 Tensor unpack_scale(const Tensor& scale, std::string_view scaling, SymInt rows, SymInt columns);

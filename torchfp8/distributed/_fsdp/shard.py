@@ -15,13 +15,12 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from torchfp8._native import ops
-from torchfp8._tensor.form import Form, ceil_div
+from torchfp8._tensor.form import Form, ceil_div, packed_scale
 from torchfp8._tensor.operand import LINE, WEIGHT, WHOLE, Operand, parts_of
-from torchfp8.distributed import _wire
 from torchfp8.distributed._collectives import groups_of, reduce_amax
 from torchfp8.distributed._parallel_state import ParallelState, parallel_state
 from torchfp8.distributed._tp.plan import chunks, feature_cut
-from torchfp8.distributed._wire import PayloadLayout, RowSharding
+from torchfp8.distributed._wire import RowSharding, concatenated
 
 
 class Measurement(NamedTuple):
@@ -71,11 +70,11 @@ class WeightShard:
         self.sees_every_write = all(map(all, every_part))
 
         chunk = ceil_div(shape[axis], ranks) * math.prod(shape[:axis] + shape[axis + 1 : -1])
-        row_sharding = RowSharding(1, math.prod(shape[:-1]), chunk, ranks, shape[-1])
+        self.row_sharding = RowSharding(1, math.prod(shape[:-1]), chunk, ranks, shape[-1])
         assert state.site.recipe.output is not None
         scaling = state.site.recipe.output.b
         self.form, self.tile = Form(scaling, shape, transposed), scaling.tile
-        self.layout = PayloadLayout(row_sharding, scaling, False, carries_scales=self.tile[1] != 0)
+        self.carries_scales = self.tile[1] != 0
         self.measurement: Measurement | None = None
         self.forward_amaxes: Tensor | None = None
 
@@ -90,20 +89,20 @@ class WeightShard:
         if holds_experts and self.form.shown_shape[1:] != parameter.shape[1:]:
             return "tensor parallelism divides each expert"
         # FSDP2 reorders these bytes as if they were the weight's elements.
-        if self.layout.carries_scales and self.axis > 0:
+        if self.carries_scales and self.axis > 0:
             return "each matrix of its stack is sharded, which leaves no room for scales"
         later = list(enumerate(parameter.placements))[self.mesh_dim + 1 :]
         for axis, length in enumerate(() if holds_experts else parameter.shape):
             dims = [dim for dim, place in later if place.is_shard(axis)]
             if feature_cut(parameter.device_mesh, dims, length, recipe.text).splits_tiles:
                 return "tensor parallelism splits a tile"
-        _, length, chunk, ranks, _ = self.layout.row_sharding
-        if self.layout.carries_scales and chunk % self.tile[0]:
+        _, length, chunk, ranks, _ = self.row_sharding
+        if self.carries_scales and chunk % self.tile[0]:
             return f"shards of {chunk} rows split a {self.tile[0]}x{self.tile[1]} tile"
         if self.axis > 0 and chunk * ranks != length:
             return f"each matrix of its stack is sharded, unevenly on {ranks} ranks"
         # FSDP2 lets an uneven shard send nothing beside its rows.
-        if self.layout.carries_scales and chunk * ranks != length:
+        if self.carries_scales and chunk * ranks != length:
             return f"{length} rows are uneven on {ranks} ranks, which leaves no room for scales"
         return None
 
@@ -139,7 +138,7 @@ class WeightShard:
         They are each row's, or else the whole weight's to scale by, then the one that was measured.
         """
         if not in_backward or self.forward_amaxes is None:
-            if self.layout.carries_scales:
+            if self.carries_scales:
                 self.forward_amaxes = torch.empty(0, device=device)
             else:
                 self.forward_amaxes = self._current_amaxes(dtype, device)
@@ -147,7 +146,7 @@ class WeightShard:
 
     def encode(self, local: Tensor, amaxes: Tensor) -> Tensor:
         """This rank's payload."""
-        row_sharding, own = self.layout.row_sharding, None
+        row_sharding, own = self.row_sharding, None
         if self.tile == WHOLE:
             own = amaxes[:1]
         elif self.tile == LINE:
@@ -155,19 +154,21 @@ class WeightShard:
             length = row_sharding.chunk // runs
             own = amaxes.view(runs, -1)[:, self.rank * length :][:, :length].flatten()
             own = functional.pad(own, (0, row_sharding.chunk - len(own)))
-        cast = ops.quantize(
-            row_sharding.padded(self.as_matrix(local)[None]), self.form.scaling.text, None, own
-        )
-        payload = _wire.concatenated(self.layout.encode(Operand(*cast)))
+        text, rows = self.form.scaling.text, row_sharding.padded(self.as_matrix(local)[None])
+        data, scale, *_ = ops.quantize(rows, text, None, own)
+        carried = scale if self.carries_scales else None
+        payload = concatenated(ops._to_payload(data, carried, row_sharding, text, False))
         # With uneven shards, FSDP2 accepts no other shape.
         return payload if own is None else payload.view(-1, *local.shape[1:])
 
     def decode(self, payloads: Tensor, amaxes: Tensor) -> dict[str, Tensor]:
-        scale, is_whole = None, self.tile == WHOLE
-        if not self.layout.carries_scales:
-            scale = _wire.shared_scale(amaxes[:1] if is_whole else amaxes, self.form.scaling)
-        cast = self.layout.decode(payloads.view(self.layout.row_sharding.ranks, -1), scale)
-        return parts_of(Operand(*cast, block_amax=amaxes[1:] if is_whole else None))
+        scale, scaling, is_whole = None, self.form.scaling, self.tile == WHOLE
+        if not self.carries_scales:
+            grid, _ = ops.scale(amaxes[:1] if is_whole else amaxes, scaling.text)
+            scale = packed_scale(grid.view(-1, 1), scaling)
+        by_rank = payloads.view(self.row_sharding.ranks, -1)
+        data, scale = ops._from_payloads(by_rank, scale, self.row_sharding, scaling.text, False)
+        return parts_of(Operand(data, scale, block_amax=amaxes[1:] if is_whole else None))
 
     def _current_amaxes(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         if self.measurement is None or self.measurement.stamp != self.stamp():
@@ -197,7 +198,7 @@ def measure_together(shards: Iterable[WeightShard], *, reusable: bool) -> None:
     """Measures weights with one all-reduce for each set of ranks that shares some."""
     alike = defaultdict(list)
     for shard in shards:
-        if not shard.layout.carries_scales and not shard.master.is_meta:
+        if not shard.carries_scales and not shard.master.is_meta:
             alike[shard.groups].append(shard)
     for groups, members in alike.items():
         sizes = [math.prod(x.rows_shape) if x.tile == LINE else 1 for x in members]

@@ -21,7 +21,7 @@ from torchfp8._tensor.operand import (
     casts_for,
     parts_of,
 )
-from torchfp8.distributed import _casts, _wire
+from torchfp8.distributed import _casts
 from torchfp8.distributed._casts import AxisSharding, MatrixSharding, Part
 from torchfp8.distributed._collectives import (
     Groups,
@@ -31,7 +31,7 @@ from torchfp8.distributed._collectives import (
     reduce_amax,
 )
 from torchfp8.distributed._tp import pipelining
-from torchfp8.distributed._wire import PayloadLayout, RowSharding
+from torchfp8.distributed._wire import RowSharding, concatenated
 
 
 def has_divided_tokens(x: DTensor) -> bool:
@@ -65,23 +65,25 @@ def gather_casts(x: DTensor, spec: CastSpec, delayed_amaxes: Tensor | None, role
     group, decoded = mesh.get_group().group_name, {}
     if pipelining.is_on() and _is_plain_matrix(row_sharding, spec.rowwise):
         decoded[False] = _gather_for_pipelining(casts, row_sharding, sides.pop(0)[0], group)
-    layouts, scales, pieces = [], [], []
+    sizes, scales, pieces = [], [], []
     for scaling, turned in sides:
-        is_own = not split[turned] and _wire.rows_in_tile(scaling, turned) != 0
-        layout = PayloadLayout(row_sharding, scaling, turned, carries_scales=is_own)
-        scale = casts.colwise_scale if turned else casts.rowwise_scale
+        layout = row_sharding, scaling.text, turned
+        data, scale = casts[2:4] if turned else casts[:2]
+        travels = not split[turned] and scaling.tile[turned] != 0
         if split[turned]:
-            data, scale = _cast_in_place_of_whole(local, layout, rank, groups)
-            pieces.append(layout.encode_part(data, rank))
+            data, scale = _cast_in_place_of_whole(
+                local, row_sharding, scaling, turned, rank, groups
+            )
+            sent = [ops._cut_payload(data, rank, *layout)]
         else:
-            pieces += layout.encode(casts)
-        layouts.append(layout)
-        scales.append(None if is_own else scale)
-    if layouts:
-        payloads = gather_bytes(_wire.concatenated(pieces), ranks, group)
-        parts = payloads.split([layout.size for layout in layouts], dim=1)
-        for layout, part, scale in zip(layouts, parts, scales, strict=True):
-            decoded[layout.transposed] = layout.decode(part, scale)
+            sent = ops._to_payload(data, scale if travels else None, *layout)
+        pieces += sent
+        sizes.append(sum(each.numel() for each in sent))
+        scales.append(None if travels else scale)
+    if sides:
+        parts = gather_bytes(concatenated(pieces), ranks, group).split(sizes, dim=1)
+        for (scaling, turned), part, scale in zip(sides, parts, scales, strict=True):
+            decoded[turned] = ops._from_payloads(part, scale, row_sharding, scaling.text, turned)
     both: list[Any] = [x for turned in (False, True) for x in decoded.get(turned, (None, None))]
     return Operand(*both)._replace(block_amax=casts.block_amax)
 
@@ -112,20 +114,25 @@ def _gather_for_pipelining(
 
 
 def _splits_tiles(row_sharding: RowSharding, scaling: Scaling, transposed: bool) -> bool:
-    side = _wire.rows_in_tile(scaling, transposed)
+    side = scaling.tile[transposed]  # In rows of the untransposed matrix.
     return side > 1 and bool(row_sharding.chunk % side or row_sharding.length % side)
 
 
 def _cast_in_place_of_whole(
-    local: Tensor, layout: PayloadLayout, rank: int, groups: Groups
+    local: Tensor,
+    sharding: RowSharding,
+    scaling: Scaling,
+    transposed: bool,
+    rank: int,
+    groups: Groups,
 ) -> tuple[Tensor, Tensor]:
     """Quantizes the whole matrix with zeros for other ranks' tokens, but with the true amaxes."""
-    _, length, chunk, ranks, width = layout.row_sharding
+    _, length, chunk, ranks, width = sharding
     whole = functional.pad(local, (0, 0, rank * chunk, (ranks - rank - 1) * chunk))[:, :length]
     matrix = whole.reshape(-1, width)
-    matrix = matrix.t() if layout.transposed else matrix
-    amax = reduce_amax(ops.amax(matrix, layout.scaling.tile), groups)
-    return ops.quantize(matrix, layout.scaling.text, None, amax)[:2]
+    matrix = matrix.t() if transposed else matrix
+    amax = reduce_amax(ops.amax(matrix, scaling.tile), groups)
+    return ops.quantize(matrix, scaling.text, None, amax)[:2]
 
 
 class GatherInput(torch.autograd.Function):
