@@ -1,8 +1,8 @@
 """What FSDP2 sends, what it keeps, and when it measures the weights."""
 
 import gc
-import warnings
 import time
+import warnings
 import weakref
 
 import pytest
