@@ -5,6 +5,7 @@ two models would swamp. TRL loads the reference itself, and a model cannot see i
 first model that is converted, or unpickled so, gives every Trainer a callback, idle for others.
 """
 
+import copy
 import gc
 import inspect
 import itertools
@@ -15,7 +16,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 from transformers.trainer import DEFAULT_CALLBACKS
 
@@ -28,12 +30,14 @@ from torchfp8._conversion.sites import Site, converted_sites, sites
 from torchfp8._conversion.storing import ORIGIN, stored_weight
 from torchfp8._nn.stored import replace_frozen
 from torchfp8._recipe import PRESETS
-from torchfp8._tensor.stored import store
+from torchfp8._tensor.float8_tensor import Float8Tensor
+from torchfp8._tensor.stored import store, stored_like
 
 # Where TRL keeps a model that it compares the policy with.
 _REFERENCES, _TEACHERS = ("ref_model", "teacher_model"), "teacher_models"
 # DPO and KTO cache the reference's log-probabilities on disk, under a hash of its weights.
 _CACHE_KEY = "_precompute_model_hash"
+_CODES = torch.float8_e4m3fn
 
 _trainers: weakref.WeakSet[Trainer] = weakref.WeakSet()
 
@@ -67,13 +71,15 @@ class _SeesReferences:
     """TRL loads, shards and even runs its reference after the last event of its constructor."""
 
     model: nn.Module
+    args: object
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == _CACHE_KEY and value is not None:
             value = f"{value} {_arithmetic_of(self.model)}"
         elif name == _TEACHERS and isinstance(value, dict):
             value = _Teachers(self.model, value)
-        super().__setattr__(name, _alike_if_reference(self.model, name, value))
+        is_fixed = name == "ref_model" and not getattr(self.args, "sync_ref_model", False)
+        super().__setattr__(name, _alike_if_reference(self.model, name, value, is_fixed))
 
 
 class _Teachers(dict[object, object]):
@@ -123,11 +129,11 @@ def _with_subclasses(cls: type) -> Iterator[type]:
 def _follow_policy(trainer: Trainer, replaces_tensorwise: bool) -> None:
     policy = cast(nn.Module, trainer.model)
     spare_logits_in_evaluation(trainer)
-    if not _compares_batches(trainer):
+    if not compares_batches(trainer):
         return
     _round_as_with_adapters(policy)
     if replaces_tensorwise:
-        _replace_tensorwise(policy)
+        replace_tensorwise(policy)
     if not isinstance(trainer, _SeesReferences):
         cls = type(trainer)
         trainer.__class__ = type(
@@ -138,35 +144,41 @@ def _follow_policy(trainer: Trainer, replaces_tensorwise: bool) -> None:
             setattr(trainer, name, vars(trainer)[name])
 
 
-def _compares_batches(trainer: Trainer) -> bool:
+def compares_batches(trainer: Trainer) -> bool:
     """Whether its loss may subtract what the model gave in different batches."""
     of_trl = {cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")}
     return hasattr(trainer, "ref_model") or (bool(of_trl) and "SFTTrainer" not in of_trl)
 
 
-def _alike_if_reference(policy: nn.Module, attribute: str, model: object) -> object:
-    """A teacher is one only if it is the policy's own model, as in self-distillation."""
+def _alike_if_reference(
+    policy: nn.Module, attribute: str, model: object, is_fixed: bool = False
+) -> object:
+    """A teacher is one only if it is the policy's own model, as in self-distillation.
+
+    Only a reference that `is_fixed` can be stored: TRL moves the others toward the policy.
+    """
     if attribute not in _REFERENCES or not isinstance(model, nn.Module):
         return model
     has_its_source = _source_of(model) == _source_of(policy) != ""
     if policy in model.modules() or not (attribute == "ref_model" or has_its_source):
         return model
-    if has_its_source and isinstance(model, PreTrainedModel) and ORIGIN not in vars(model):
-        model = _opened_like(model, _unwrapped(policy))
-    _convert_like(_unwrapped(model), policy)
+    origin = vars(_unwrapped(policy)).get(ORIGIN) if has_its_source else None
+    if origin and isinstance(model, PreTrainedModel) and any(map(_holds_codes, model.parameters())):
+        load = pkgutil.resolve_name("torchfp8.hf:load")  # That package imports this module.
+        options = {"config": model.config, "dtype": _unwrapped(policy).dtype, "frozen": False}
+        model = load(origin[0], trust_remote_code=origin[1], **options).to(model.device)
+    _convert_like(_unwrapped(model), policy, is_fixed)
     return model
 
 
-def _opened_like(reference: PreTrainedModel, policy: nn.Module) -> nn.Module:
-    """TRL opens an FP8 checkpoint with `from_pretrained`, which may drop its scales."""
-    if ORIGIN not in vars(policy):
-        return reference
-    directory, trusts = vars(policy)[ORIGIN]
-    is_stored = any(stored_weight(site) is not None for site in sites(policy))
-    load = pkgutil.resolve_name("torchfp8.hf:load")  # That package imports this module.
-    options = {"dtype": policy.dtype, "attn_implementation": reference.config._attn_implementation}
-    opened = load(directory, frozen=is_stored, trust_remote_code=trusts, **options)
-    return opened.to(reference.device)
+def _holds_codes(weight: Tensor) -> bool:
+    """TRL opens an FP8 checkpoint with `from_pretrained`, which keeps codes, or drops scales."""
+    if type(weight) is not nn.Parameter or weight.is_meta or weight.dim() < 2 or not weight.numel():
+        return False
+    if weight.dtype == _CODES:
+        return True
+    fills_range = weight.max() >= torch.finfo(_CODES).max / 4
+    return bool(fills_range) and weight.equal(weight.to(_CODES).to(weight.dtype))
 
 
 def _warn_if_tokens_share_scales(trainer: _SeesReferences) -> None:
@@ -195,7 +207,7 @@ def _round_as_with_adapters(model: nn.Module) -> None:
         state.adds_residual = False
 
 
-def _convert_like(reference: nn.Module, policy: nn.Module) -> None:
+def _convert_like(reference: nn.Module, policy: nn.Module, stores: bool) -> None:
     """Gives each layer its namesake's recipe. A model with other names gets the usual one."""
     theirs, own = _by_name(policy), _by_name(reference)
     recipes = {name: x.state.recipe if x.state else None for name, x in theirs.items()}
@@ -225,10 +237,22 @@ def _convert_like(reference: nn.Module, policy: nn.Module) -> None:
             experts=has_experts or None,
             fsdp_all_gather=gathers,
         )
-    for name in own.keys() & theirs.keys():
-        _store_like(own[name], theirs[name])
+    if stores:
+        for name in own.keys() & theirs.keys():
+            _store_like(own[name], theirs[name])
+    elif any(map(_is_stored_by_other_tiles, theirs.values())):
+        warnings.warn(
+            "The policy has weights that are stored under another recipe than it runs, which a "
+            "reference that TRL moves cannot repeat. Store them under 'rowwise'.",
+            stacklevel=2,
+        )
     convert(reference, fuse=states[0].fuse)
     _round_as_with_adapters(reference)
+
+
+def _is_stored_by_other_tiles(site: Site) -> bool:
+    stored, gemm = stored_weight(site), site.state.recipe.output if site.state else None
+    return stored is not None and gemm is not None and stored.form.scaling.tile != gemm.b.tile
 
 
 def _store_like(site: Site, namesake: Site) -> None:
@@ -236,11 +260,16 @@ def _store_like(site: Site, namesake: Site) -> None:
     stored, weight = stored_weight(namesake), site.module._parameters.get(site.parameter)
     if site.state is None or stored is None or type(weight) is not nn.Parameter:
         return
-    if weight.shape == stored.form.shown_shape:
-        replace_frozen(site.module, site.parameter, store(weight, stored.form))
+    if weight.shape != stored.form.shown_shape:
+        return
+    if type(stored) is Float8Tensor and stored.dtype == weight.dtype:  # Not a shard.
+        values = copy.deepcopy(stored_like(stored, weight.detach()).detach()).to(weight.device)
+    else:
+        values = store(weight, stored.form)
+    replace_frozen(site.module, site.parameter, values)
 
 
-def _replace_tensorwise(model: nn.Module) -> None:
+def replace_tensorwise(model: nn.Module) -> None:
     """It is the default elsewhere, so a layer that has it may never have been given it."""
     default = PRESETS["tensorwise"]
     if modules := {x.module for x in sites(model) if x.state and x.state.recipe == default}:

@@ -48,13 +48,18 @@ def test_a_factor_that_is_not_finite_is_refused_though_the_other_is_zero(tmp_pat
 
 
 @pytest.mark.parametrize(
-    "copies", [{"modules_to_save": ["lm_head", "norm"]}, {"trainable_token_indices": [3, 4]}]
+    "copies",
+    [
+        {"modules_to_save": ["lm_head", "norm"]},
+        {"trainable_token_indices": [3, 4]},
+        {"use_dora": True},
+    ],
 )
 def test_a_directorys_adapter_brings_the_modules_that_it_trained(copies, tmp_path):
     def trained(base, directory):
         model = with_lora(base, target_modules=["q_proj"], **copies)
         for name, parameter in model.named_parameters():
-            if parameter.requires_grad and "lora" not in name:
+            if parameter.requires_grad and "lora_A" not in name:
                 parameter.data *= -2
         model.save_pretrained(directory)
         return model

@@ -218,7 +218,8 @@ def test_the_old_models_settings_go_with_it(tmp_path):
 def test_load_takes_a_config_and_refuses_a_disk(tmp_path):
     export(tiny(), tmp_path)
     config = transformers.AutoConfig.from_pretrained(tmp_path, attention_dropout=0.25)
-    assert load(tmp_path, config=config).config.attention_dropout == 0.25
+    taken = load(tmp_path, config=config, attn_implementation="eager").config
+    assert (taken.attention_dropout, taken._attn_implementation) == (0.25, "eager")
     assert config.quantization_config
     with pytest.raises(ValueError, match="frozen=False"):
         load(tmp_path, device_map={"model": "disk", "lm_head": "cpu"})

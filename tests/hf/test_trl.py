@@ -240,6 +240,40 @@ def test_the_reference_of_a_loaded_checkpoint_is_loaded_too(make, folder, tmp_pa
     assert first_step(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-4)
 
 
+def test_a_users_own_reference_for_a_loaded_checkpoint_stays(make, folder, tmp_path):
+    torchfp8.hf.export(load(folder), tmp_path / "fp8", scheme="row")
+    policy = torchfp8.hf.load(tmp_path / "fp8", frozen=False)
+    policy.lm_head.weight.data *= 2
+    reference = transformers.AutoModelForCausalLM.from_config(policy.config)
+    reference.load_state_dict(policy.state_dict())
+    trainer = make("DPO", PAIRS, model=policy, given={"ref_model": reference})
+    assert trainer.ref_model is reference
+    assert first_step(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-4)
+
+
+@pytest.mark.filterwarnings("error:torchfp8. a weight that is stored")
+def test_a_reference_that_trl_moves_is_not_stored(make, folder, tmp_path):
+    torchfp8.hf.export(load(folder), tmp_path / "fp8", scheme="row")
+    (policy := torchfp8.hf.load(tmp_path / "fp8")).lm_head.requires_grad_()
+    options = {"sync_ref_model": True, "ref_model_sync_steps": 1, "learning_rate": 0.0}
+    trainer = make("DPO", PAIRS, model=policy, max_steps=2, **options)
+    trainer.train()
+    assert trainer.state.log_history[1]["loss"] == pytest.approx(math.log(2), abs=1e-4)
+
+
+def test_a_policy_is_stored_by_rows_for_a_reference_that_trl_moves(make, folder):
+    def partly_frozen():
+        (policy := load(folder)).model.layers.requires_grad_(False)
+        return policy
+
+    options = {"sync_ref_model": True, "callback": [fp8(store_frozen=True)]}
+    trainer = make("DPO", PAIRS, model=partly_frozen(), **options)
+    assert first_step(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-4)
+    stored = torchfp8.convert_to_float8(partly_frozen(), store_frozen=True)
+    with pytest.warns(UserWarning, match="Store them under 'rowwise'"):
+        make("DPO", PAIRS, model=stored, **options)
+
+
 def test_a_reference_follows_its_policy_back_to_high_precision(make):
     trainer = make("DPO", PAIRS, callback=[])
     torchfp8.convert_to_float8(trainer.model)

@@ -3,6 +3,8 @@
 import contextlib
 
 import pytest
+import torch
+from torch import nn
 
 import torchfp8
 
@@ -41,3 +43,34 @@ def test_summary_says_that_dropout_keeps_a_layer_from_fusing():
     for training, reason in ((True, "resid_attn_dropout is active, or has a hook"), (False, None)):
         fusions = torchfp8.summary(model.train(training)).fusions
         assert {x.reason for x in fusions if x.kind.endswith("DecoderLayer")} == {reason}
+
+
+def test_a_method_may_hook_compiled_attention():
+    class Watcher(list):
+        def note(self, module, inputs, output):
+            self.append(None)
+
+    model, seen = torchfp8.convert_to_float8(tiny_model("llama")), Watcher()
+    model.layers[0].self_attn.register_forward_hook(seen.note)
+    torch.compiler.reset()
+    hidden_states(torch.compile(model, backend="eager"))
+    assert len(seen) == 1
+
+
+def test_a_patch_of_linear_runs_in_fp8_or_is_warned_of(monkeypatch):
+    layer = torchfp8.convert_to_float8(nn.utils.parametrizations.weight_norm(nn.Linear(32, 32)))
+    expected, stock = layer(x := torch.randn(4, 32)), nn.Linear.forward
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: 2 * stock(self, x))
+    torch.compiler.reset()
+    for each in (layer, torch.compile(layer, backend="eager", fullgraph=True)):
+        assert_identical(each(x), 2 * expected)
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: x @ self.weight.T)
+    with pytest.warns(UserWarning, match="run in high precision"):
+        layer(x)
+
+
+def test_a_weight_that_shadows_a_norms_own_is_the_one_that_applies():
+    models = torchfp8.convert_to_float8(tiny_model("llama"), HIGH_PRECISION), tiny_model("llama")
+    for norm in (model.layers[0].input_layernorm for model in models):
+        vars(norm)["weight"] = 2 * norm.weight.detach()
+    assert relative_error(*map(hidden_states, models)) < 1e-5

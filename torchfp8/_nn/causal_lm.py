@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from torchfp8._nn.linear import Float8Linear, is_linear_patched
 from torchfp8._nn.loss import linear_cross_entropy
-from torchfp8._nn.stand_in import is_call_replaced
 from torchfp8._torch_compat import hooks_around
 
 
@@ -127,7 +126,7 @@ def head_obstacle(head: nn.Module) -> str | None:
         return f"its head is a {type(head).__module__}.{type(head).__name__}"
     if "forward" in head.__dict__:
         return "its head's forward is replaced on the instance"
-    if is_call_replaced(head) or is_linear_patched():
+    if type(head).__call__ is not nn.Module.__call__ or is_linear_patched():
         return "nn.Linear is patched"
     for hook in list(hooks_around(head)):  # Dynamo cannot leave this generator early.
         if not (getattr(hook, "__module__", None) or "").startswith(_SHARDING_HOOKS):

@@ -84,15 +84,16 @@ def _takes_norms(module: nn.Module) -> bool:
     """A hook on it must see its usual input and output."""
     if match_of(module) is None:
         return False
-    records = all(_records_weights(hook) for hook in list(hooks_around(module)))
+    hooks = list(hooks_around(module))
+    records = all(
+        getattr(x, "__module__", None) == _RECORDER and _records_weights(x) for x in hooks
+    )
     return as_in_forward((module, _RECORDER), records and not is_call_replaced(module))
 
 
 @constant_to_dynamo
 def _records_weights(hook: Callable[..., object]) -> bool:
-    """Whether it is transformers' recorder of attention's second output, which reads no other."""
-    if getattr(hook, "__module__", None) != _RECORDER:
-        return False
+    """Whether this recorder of transformers takes attention's second output, and reads no other."""
     cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
     return "index" in cells and cells["index"].cell_contents == 1
 

@@ -1,5 +1,6 @@
 """The FP8 linear layer, and the forwards of the other layers that convert."""
 
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn.modules import linear
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from torchfp8._nn.nested import project_nested
@@ -135,9 +137,20 @@ class Float8Linear(ConvertedLinear, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if is_linear_patched():
-            with _RedirectLinear(self):
-                return nn.Linear.forward(self, input)
+            return _call_patch(self, input)
         return self._float8_linear(input, self.weight, self.bias)
+
+
+def _call_patch(layer: Float8Linear, input: Tensor) -> Tensor:
+    with parametrize.cached(), _RedirectLinear(layer) as mode:
+        output = nn.Linear.forward(layer, input)
+    if not (torch.compiler.is_compiling() or mode.has_redirected):
+        warnings.warn(
+            "torchfp8: nn.Linear.forward is patched with code that does not give its weight to "
+            "F.linear, so linear layers run in high precision.",
+            stacklevel=1,
+        )
+    return output
 
 
 class FalconForward(Float8Linear):
@@ -177,7 +190,7 @@ class RedirectedForward(ConvertedLinear):
 class _RedirectLinear(TorchFunctionMode):
     def __init__(self, layer: ConvertedLinear) -> None:
         super().__init__()
-        self.layer = layer
+        self.layer, self.has_redirected = layer, False
         self.forms: list[Tensor] = []
 
     def is_weight(self, x: object) -> bool:
@@ -188,6 +201,7 @@ class _RedirectLinear(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is F.linear and self.is_weight(args[1] if args[1:] else kwargs["weight"]):
+            self.has_redirected = True
             return self.layer._float8_linear(*args, **kwargs)
         result = func(*args, **kwargs)
         is_form = func in _CASTS + _RESHAPES and args and self.is_weight(args[0])

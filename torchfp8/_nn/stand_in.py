@@ -47,7 +47,9 @@ class StandIn:
 
 
 def member(module: nn.Module, name: str) -> Any:
-    """`getattr`, which is ten times as slow for a child or a parameter: it first makes an error."""
+    """`getattr`, which is slow for a child or a parameter: it first makes an error."""
+    if name in module.__dict__ or hasattr(type(module), name):
+        return getattr(module, name)
     if name in module._modules:
         return module._modules[name]
     return module._parameters[name] if name in module._parameters else getattr(module, name)

@@ -25,7 +25,7 @@ from torchfp8._diagnostics.monitor import monitor
 from torchfp8._diagnostics.report import Report
 from torchfp8._diagnostics.summary import summary
 from torchfp8._recipe import Recipe, as_recipe
-from torchfp8._trl import trainer_calling
+from torchfp8._trl import compares_batches, replace_tensorwise, trainer_calling
 from torchfp8.hf._accelerate import ScalingState, refuse_accelerates_fp8
 
 # Note [Histories in the Trainer's state]
@@ -158,6 +158,13 @@ class Float8Callback(TrainerCallback):
             self._converted.add(model)
         return model
 
+    def _store(self, model: nn.Module, trainer: Trainer) -> None:
+        """A stored weight keeps its scaling, so the trainer's recipe must come first."""
+        if self.recipe is None and compares_batches(trainer):
+            convert_to_float8(model, **self.conversion | {"store_frozen": None})  # type: ignore[arg-type]
+            replace_tensorwise(model)
+        self._convert(model)
+
     def _follow_model_init(self, trainer: Trainer) -> None:
         """No event comes between a call of `model_init` and the moving or wrapping of its model."""
         make = trainer.call_model_init
@@ -185,7 +192,7 @@ def _store_before_trainers_move_models() -> None:
                 if given.get("model") is None:
                     each._follow_model_init(trainer)
                 else:
-                    each._convert(given["model"])
+                    each._store(given["model"], trainer)
         construct(trainer, *args, **kwargs)
 
     Trainer.__init__ = store_and_construct  # type: ignore[method-assign, assignment]

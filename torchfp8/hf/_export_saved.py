@@ -20,7 +20,7 @@ from torchfp8.hf._keys import Keys
 from torchfp8.hf._plan import Plan
 from torchfp8.hf._publish import LOCK, STAGING, ShardWriter, publish
 from torchfp8.hf._skeleton import saved_skeleton
-from torchfp8.hf._tensors import load_trained_copies
+from torchfp8.hf._tensors import load_whole_adapter
 
 # The same weights in other formats, which a loader might prefer, and the state of a training run.
 _LEFT_OUT = """
@@ -85,7 +85,7 @@ def _with_adapter(
     if importlib.util.find_spec("peft") is None:
         raise ValueError(f"{directory} holds an adapter. To merge it, pip install peft.")
     model = type(skeleton).from_pretrained(directory, trust_remote_code=trust_remote_code)
-    load_trained_copies(model, directory)
+    load_whole_adapter(model, directory)
     unbuilt = sorted(Keys(skeleton, shards.shapes).unbuilt)
     vars(model)[UNBUILT] = {key: shards.read(key) for key in unbuilt}
     return model

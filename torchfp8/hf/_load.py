@@ -27,7 +27,7 @@ from torchfp8.hf._export import STACKED
 from torchfp8.hf._files import PathLike
 from torchfp8.hf._keys import Keys
 from torchfp8.hf._skeleton import saved_skeleton, skeleton_of
-from torchfp8.hf._tensors import load_trained_copies
+from torchfp8.hf._tensors import load_whole_adapter
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 _PLACEMENTS = ("auto", "balanced", "balanced_low_0", "sequential", "disk")
@@ -71,15 +71,11 @@ def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained:
         and "disk" in places.values()
     ):
         raise ValueError("FP8 weights cannot be offloaded to a disk. Pass frozen=False.")
-    given = options.pop("config", None)
-    skeleton, config, options = saved_skeleton(directory, trusts, **options)
-    if given is not None:
-        config = (
-            copy.deepcopy(given)
-            if isinstance(given, PreTrainedConfig)
-            else config.from_pretrained(given)
-        )
-        skeleton = skeleton_of(type(skeleton), config)
+    if isinstance(given := options.pop("config", None), PreTrainedConfig):
+        config = copy.deepcopy(given)
+        skeleton = skeleton_of(type(saved_skeleton(directory, trusts)[0]), config)
+    else:
+        skeleton, config, options = saved_skeleton(given or directory, trusts, **options)
     for each in (config, config.get_text_config()):
         for key in (*_layouts.SETTINGS_KEYS, _files.WEIGHTS_KEY):
             vars(each).pop(key, None)
@@ -110,7 +106,7 @@ def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained:
         _convert_stored(model, {keys.names[key] for key in shards.fp8 - keys.unbuilt})
     if (directory / _files.ADAPTER_CONFIG).is_file():  # As from_pretrained does.
         model.load_adapter(str(directory))
-        load_trained_copies(model, directory)
+        load_whole_adapter(model, directory)
     if device is not None:
         model.to(device)
     return (model, info) if wants_info else model

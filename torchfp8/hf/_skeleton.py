@@ -16,7 +16,7 @@ def skeleton_of(cls: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrai
 
 
 def saved_skeleton(
-    directory: Path, trust_remote_code: bool, **options: Any
+    directory: Path | str, trust_remote_code: bool, **options: Any
 ) -> tuple[PreTrainedModel, PreTrainedConfig, dict[str, Any]]:
     """With the saved configuration, as `options` change it, and the options that are no part of it.
 
@@ -38,5 +38,5 @@ def saved_skeleton(
         return skeleton, config, rest
     except (KeyError, StrictDataclassError) as error:
         raise ValueError(
-            f"{directory / 'config.json'} has a value that transformers does not take: {error}"
+            f"{Path(directory, 'config.json')} has a value that transformers does not take: {error}"
         ) from error

@@ -47,22 +47,18 @@ def merged_tensors(model: nn.Module, state: dict[str, Tensor]) -> Iterator[tuple
             yield from ((f"{name}.{key}", x) for key, x in _merged(adapted[name]).items())
 
 
-def load_trained_copies(model: nn.Module, directory: Path) -> None:
-    """An adapter's `modules_to_save` and trainable tokens, which transformers 5.17 leaves out."""
+def load_whole_adapter(model: nn.Module, directory: Path) -> None:
+    """transformers 5.17 leaves out `modules_to_save`, trainable tokens and DoRA's magnitudes."""
     import peft
 
-    kind = peft.utils.AuxiliaryTrainingWrapper
-    wrappers = tuple(f"{name}." for name, x in model.named_modules() if isinstance(x, kind))
-    if not wrappers:
-        return
     saved = peft.load_peft_weights(str(directory), device="cpu")
     saved = {key.removeprefix("base_model.model."): x for key, x in saved.items()}
-    copies = {key: x for key, x in saved.items() if key.startswith(wrappers)}
     try:
-        result: Any = peft.set_peft_model_state_dict(model, copies)
+        result: Any = peft.set_peft_model_state_dict(model, saved)
     except KeyError as error:
         raise ValueError(f"the adapter in {directory} lacks {error}.") from error
-    if unread := result.unexpected_keys:
+    # transformers has loaded LoRA's factors, also under the older names that only it knows.
+    if unread := [x for x in result.unexpected_keys if ".lora_A." not in x and ".lora_B." not in x]:
         raise ValueError(f"the adapter in {directory} has {unread[0]}, which fits no weight.")
 
 
