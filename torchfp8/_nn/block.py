@@ -43,10 +43,12 @@ def recipe_of(layer: object) -> Recipe | None:
     """Its recipe, if a call of `layer` would run its projection in FP8, and no other code."""
     if not isinstance(layer, ConvertedLinear) or not runs_only_forward(layer):
         return None
-    forward, state = type(layer).forward, layer._float8
-    weight = layer._parameters.get("weight")  # A parametrization's is computed each time.
+    cls, state, weight = type(layer), layer._float8, layer._parameters.get("weight")
+    forward = cls.forward
     if (forward is not _LINEAR_FORWARD and forward is not _CONV1D_FORWARD) or is_linear_patched():
         return None
+    if cls is not Float8Linear and (hasattr(cls, "weight") or hasattr(cls, "bias")):
+        return None  # It is computed each time, as by a parametrization.
     if weight is None or is_written(weight) or state.is_observed():
         return None
     is_local = type(weight) in PLAIN_TENSORS or type(weight) is Float8Tensor

@@ -47,12 +47,11 @@ class StandIn:
 
 
 def member(module: nn.Module, name: str) -> Any:
-    """`getattr`, which is slow for a child or a parameter: it first makes an error."""
-    if name in module.__dict__ or hasattr(type(module), name):
-        return getattr(module, name)
-    if name in module._modules:
-        return module._modules[name]
-    return module._parameters[name] if name in module._parameters else getattr(module, name)
+    """`getattr`, for a name that its class lacks. That makes an error before it finds a child."""
+    for found in (module.__dict__, module._modules, module._parameters):
+        if name in found:
+            return found[name]
+    return getattr(module, name)
 
 
 def is_call_replaced(module: nn.Module) -> bool:

@@ -51,7 +51,7 @@ def held_by(module: nn.Module, attribute: str) -> Activation | None:
     cls = type(held)
 
     def is_unchanged(holder: nn.Module) -> bool:
-        child = getattr(holder, attribute, None)
+        child = holder.__dict__.get(attribute, holder._modules.get(attribute))
         return runs_only_forward(child, cls) and all(each(child) for each in own.assumptions)
 
     return Activation(own.name, [is_unchanged])
