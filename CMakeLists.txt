@@ -37,6 +37,11 @@ target_link_libraries(torchfp8_host PUBLIC OpenMP::OpenMP_CXX)
 file(GLOB_RECURSE operator_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
 add_library(torchfp8 SHARED ${operator_sources})
 target_link_libraries(torchfp8 PRIVATE torchfp8_host torchfp8::torch)
+# torch's headers take most of a file's time, so files are compiled in batches, and no two may
+# define the same name. The operators' tests replace the two files that stay apart.
+set_target_properties(torchfp8 PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
+set_property(SOURCE csrc/ops/support/device.cpp csrc/ops/support/queries.cpp
+  PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(TORCHFP8_WITH_CUDA)
   file(GLOB cuda_kernel_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)

@@ -19,13 +19,11 @@ def host_commands(build: Path) -> dict[Path, dict[str, str]]:
         is_ours = any(source.is_relative_to(ROOT / folder) for folder in ("csrc", "tests"))
         if is_ours and " -x cu " not in entry["command"]:
             commands.setdefault(source, entry)
-    # The examples are projects of their own, and need no more than an operator does.
-    operator = ROOT / "csrc/ops/library.cpp"
-    for example in ROOT.glob("examples/cpp/*.cpp"):
-        commands[example] = {
-            key: value.replace(str(operator), str(example))
-            for key, value in commands[operator].items()
-        }
+    # Operators are compiled in batches, and examples as projects of their own.
+    operator = ROOT / "csrc/ops/support/device.cpp"
+    for source in (*ROOT.glob("csrc/ops/**/*.cpp"), *ROOT.glob("examples/cpp/*.cpp")):
+        like = commands[operator].items()
+        commands.setdefault(source, {k: x.replace(str(operator), str(source)) for k, x in like})
     return commands
 
 

@@ -12,6 +12,7 @@
 
 #include "cpu/bf16_gemm.h"
 #include "cpu/panels.h"
+#include "ops/kernels/operators.h"
 
 namespace torchfp8::ops {
 namespace {
@@ -154,10 +155,9 @@ Tensor multiply_on_cpu(const Product& product) {
 void add_on_cpu(const Product& product, const Tensor& sum) {
   if (cpu_multiplies_in_bf16()) {
     multiply_in_bf16(product, sum, /*accumulates=*/true);
-  } else if (has_one_panel_each(product) && sum.numel() <= kPanelLines * kPanelDepth) {
-    Product in_fp32 = product;
-    in_fp32.out_dtype = at::kFloat;
-    sum.add_(multiply_dequantized(in_fp32));
+  } else if (has_one_panel_each(product) && sum.scalar_type() == at::kFloat) {
+    sum.addmm_(decoded(product.a, at::kFloat).narrow(0, 0, product.m),
+               decoded(product.b, at::kFloat).narrow(0, 0, product.n).t());
   } else {
     multiply_in_panels(product, sum, /*accumulates=*/true);
   }
