@@ -89,7 +89,7 @@ void measure_missing(const StackView& view, Side& rows, Side& columns) {
     columns.amax = columns.lacks_amax(kLine) ? lines.slice(0, view.rows) : columns.amax;
     rows.amax = rows.lacks_amax(kLine) ? lines : rows.amax;
   } else if (rows.lacks_amax(kLine)) {
-    rows.amax = amax(stack[0], {kLine.rows, kLine.columns});
+    rows.amax = ops::amax(stack[0], {kLine.rows, kLine.columns});
   }
 }
 
