@@ -309,6 +309,7 @@ def test_an_unchanged_policy_has_no_kl_and_no_clipped_token(make, name):
 
 
 def test_online_dpos_first_loss_is_ln_2(make, folder):
+    pytest.importorskip("trl.experimental.online_dpo")  # Later releases have dropped it.
     options = {"package": "trl.experimental.online_dpo", "given": {"reward_funcs": reward}}
     trainer = make("OnlineDPO", PROMPTS, model=load(folder), max_new_tokens=4, **options)
     assert first_step(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-4)
