@@ -126,18 +126,6 @@ def test_wrap_newest_pre_hook():
     assert module(0) == 30
 
 
-def test_remove_state_dict_hook():
-    def hook(*_):
-        calls.append(None)
-
-    module, calls = nn.Identity(), []
-    for _ in range(3):
-        module.register_state_dict_post_hook(hook)
-    compat.remove_state_dict_hook(module, hook)
-    module.state_dict()
-    assert len(calls) == 2
-
-
 def test_after_ddp_forward(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -157,12 +157,6 @@ def wrap_newest_pre_hook(module: nn.Module, wrap: Callable[[Any], Callable[..., 
     hooks[key] = wrap(hooks[key])
 
 
-def remove_state_dict_hook(module: nn.Module, hook: Callable[..., object]) -> None:
-    """Removes one registration of it."""
-    hooks = module._state_dict_hooks
-    del hooks[next(key for key, each in hooks.items() if each is hook)]
-
-
 def is_fsdp_managed(module: nn.Module) -> bool:
     return getattr(module, FSDP_MARK, False)
 

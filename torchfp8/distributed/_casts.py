@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchfp8._native import ops
-from torchfp8._scaling import Scaling
 from torchfp8._tensor.form import ceil_div, matrix_shape
 from torchfp8._tensor.operand import LINE, WHOLE, CastSpec, Operand
 from torchfp8.distributed._collectives import Groups, reduce_amax, reduce_amaxes
@@ -46,50 +45,53 @@ class MatrixSharding(NamedTuple):
         return bool(self.rows.groups or self.columns.groups)
 
 
-class Part(NamedTuple):
-    """This rank's part of a matrix, and how it is to be cast."""
+class Cast(NamedTuple):
+    """How a rank casts its part of a matrix."""
 
-    x: Tensor
     spec: CastSpec
     sharding: MatrixSharding
     delayed_amaxes: Tensor | None
     role: int
 
+    def of(self, x: Tensor, sums: bool = False) -> Operand:
+        """With the bytes that `x` has in the whole matrix's cast. `sums` adds its columns'."""
+        if not any(self.spec):
+            return Operand()
+        [known], records = measure([(x, self)]), self.delayed_amaxes is not None
+        amaxes = known.rowwise_amax, known.colwise_amax
+        return Operand(*ops.quantize(x, *self.spec.texts, *amaxes, records, sums))
 
-def measure(parts: Sequence[Part]) -> list[Operand]:
+
+def measure(parts: Sequence[tuple[Tensor, Cast]]) -> list[Operand]:
     """The amaxes of the tiles that ranks share, each reduced over the ranks that share it."""
-    local = [_spanning_amaxes(part) for part in parts]
+    local = [_spanning_amaxes(x, cast) for x, cast in parts]
     reduced = iter(reduce_amaxes([each for own in local for each in own.values()]))
     return [
-        _with_split_tiles(part, **{name: next(reduced) for name in own})
-        for part, own in zip(parts, local, strict=True)
+        _with_split_tiles(x, cast, {tile: next(reduced) for tile in own})
+        for (x, cast), own in zip(parts, local, strict=True)
     ]
 
 
-def _spanning_amaxes(part: Part) -> dict[str, tuple[Tensor, Groups]]:
-    """Of the tiles that span an axis, with the groups that divide them."""
-    x, spec, sharding, delayed_amaxes, role = part
+def _spanning_amaxes(x: Tensor, cast: Cast) -> dict[tuple[int, ...], tuple[Tensor, Groups]]:
+    """Of the tiles that span an axis, with the groups that divide them, by their shape in `x`."""
+    spec, sharding, delayed_amaxes, role = cast
     by_row, by_column = (scaling is not None and scaling.tile == LINE for scaling in spec)
-    amaxes = {}
+    amaxes: dict[tuple[int, ...], tuple[Tensor, Groups]] = {}
     if spec.has_tile(WHOLE):
         groups = sharding.rows.groups + sharding.columns.groups
-        amaxes["whole"] = ops._amax_candidates(x, delayed_amaxes, role), groups
+        amaxes[WHOLE] = ops._amax_candidates(x, delayed_amaxes, role), groups
     if by_column:
         rows, columns = ops._line_amax(x).split(matrix_shape(x.shape))
-        amaxes["columns"] = columns, sharding.rows.groups
+        amaxes[LINE[::-1]] = columns, sharding.rows.groups
     if by_row:
-        amaxes["rows"] = rows if by_column else ops.amax(x, LINE).flatten(), sharding.columns.groups
+        amaxes[LINE] = rows if by_column else ops.amax(x, LINE).flatten(), sharding.columns.groups
     return amaxes
 
 
-def _with_split_tiles(
-    part: Part,
-    whole: Tensor | None = None,
-    rows: Tensor | None = None,
-    columns: Tensor | None = None,
-) -> Operand:
-    x, spec, sharding = part[:3]
-    rows, columns = amax_for(spec.rowwise, whole, rows), amax_for(spec.colwise, whole, columns)
+def _with_split_tiles(x: Tensor, cast: Cast, spanning: dict[tuple[int, ...], Tensor]) -> Operand:
+    spec, sharding = cast[:2]
+    rows = None if spec.rowwise is None else spanning.get(spec.rowwise.tile)
+    columns = None if spec.colwise is None else spanning.get(spec.colwise.tile[::-1])
     if sharding.rows.splits_tiles or sharding.columns.splits_tiles:
         matrix = x.reshape(matrix_shape(x.shape))
         if rows is None and spec.rowwise is not None:
@@ -118,20 +120,3 @@ def _split_tile_amaxes(
         of_axis = functional.pad(grid, (0, 0) * (1 - dim) + (first, after))
         grid = reduce_amax(of_axis, axis.groups).narrow(dim, first, count)
     return grid.contiguous()
-
-
-def amax_for(scaling: Scaling | None, whole: Tensor | None, lines: Tensor | None) -> Tensor | None:
-    if scaling is None:
-        return None
-    return {WHOLE: whole, LINE: lines}.get(scaling.tile)
-
-
-def cast(
-    x: Tensor, spec: CastSpec, known: Operand, *, records: bool = False, sums: bool = False
-) -> Operand:
-    """`known` has the amaxes to scale by. Those that it lacks are measured."""
-    if not any(spec):
-        return Operand()
-    amaxes = (known.rowwise_amax, known.colwise_amax)
-    given = (amax if scaling else None for amax, scaling in zip(amaxes, spec, strict=True))
-    return Operand(*ops.quantize(x, *spec.texts, *given, records, sums))

@@ -2,18 +2,40 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, distributed
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn import functional
 
 Groups = tuple[str, ...]
 
 _functional = torch.ops._c10d_functional
 
 
-def groups_of(mesh: DeviceMesh, dims: Iterable[int]) -> Groups:
-    """The groups over which to reduce, in turn, to reduce over `dims` of `mesh`."""
+class RowSharding(NamedTuple):
+    """A matrix whose rows are `outer` runs of `length`. A rank has `chunk` rows of each run.
+
+    The last ranks may have fewer, and are padded to `chunk`. csrc/ops/kernels/payload.cpp has the
+    bytes by which it is gathered as FP8.
+    """
+
+    outer: int
+    length: int
+    chunk: int
+    ranks: int
+    width: int
+
+    def padded(self, local: Tensor) -> Tensor:
+        """`local` is [outer, rows, width]."""
+        missing = self.chunk - local.shape[1]
+        return functional.pad(local, (0, 0, 0, missing)) if missing else local
+
+
+def groups_of(mesh: DeviceMesh, dims: Iterable[int] | None = None) -> Groups:
+    """The groups over which to reduce, in turn, to reduce over `dims` of `mesh`, or all of it."""
+    dims = range(mesh.ndim) if dims is None else dims
     groups = [mesh.get_group(dim) for dim in dims if mesh.size(dim) > 1]
     ranks = math.prod(group.size() for group in groups)
     if len(groups) > 1 and ranks == distributed.get_world_size():
@@ -37,16 +59,15 @@ def reduce_amaxes(amaxes: Sequence[tuple[Tensor, Groups]]) -> list[Tensor]:
     for groups in dict.fromkeys(groups for _, groups in amaxes if groups):
         alike = {index: amax for index, (amax, own) in enumerate(amaxes) if own == groups}
         parts = list(alike.values())
-        joined = reduce_amax(torch.cat(parts) if len(parts) > 1 else parts[0], groups)
+        joined = reduce_amax(concatenated(parts), groups)
         for index, part in zip(alike, joined.split([x.numel() for x in parts]), strict=True):
             reduced[index] = part
     return reduced
 
 
-def gather_bytes(payload: Tensor, ranks: int, group: str) -> Tensor:
-    """One row of bytes from each rank."""
-    return gather_rows(payload.reshape(-1), ranks, group).view(ranks, payload.numel())
-
-
 def gather_rows(rows: Tensor, ranks: int, group: str) -> Tensor:
     return _functional.wait_tensor(_functional.all_gather_into_tensor(rows, ranks, group))
+
+
+def concatenated(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

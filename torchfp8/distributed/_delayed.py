@@ -58,27 +58,21 @@ class Shared:
             pending = torch.cat([amaxes, seen], dim=1)
         for state, row in zip(states, [None] * len(states) if self.is_due else news, strict=True):
             state.withheld = row
-        # Through `.data`: equal histories stay equal, so InputLineage need not look again.
+        # Through `.data`, so that a graph that has saved it sees no new version.
         torch._foreach_copy_([state.pending.data for state in states], pending.unbind())
 
 
-class _Waiting(dict[Groups, Shared]):
-    def finish(self) -> None:
-        for shared in self.values():
-            shared.finish()
-
-
-# By backward pass. A pass owns its entry, so it goes when the pass ends or fails.
-_waiting: weakref.WeakValueDictionary[int | None, _Waiting] = weakref.WeakValueDictionary()
+# By backward pass and groups. A pass owns its entries, so they go when it ends or fails.
+_waiting: weakref.WeakValueDictionary[object, Shared] = weakref.WeakValueDictionary()
 
 
 def as_backward_ends(groups: Groups) -> Shared:
     """What the running backward pass will share over `groups`."""
-    task = backward_pass_id()
-    if (waiting := _waiting.get(task)) is None:
-        waiting = _waiting[task] = _Waiting()
-        call_as_backward_ends(waiting.finish)
-    return waiting.setdefault(groups, Shared(groups))
+    key = backward_pass_id(), groups
+    if (shared := _waiting.get(key)) is None:
+        shared = _waiting[key] = Shared(groups)
+        call_as_backward_ends(shared.finish)
+    return shared
 
 
 def histories(

@@ -20,10 +20,8 @@ class ParallelSite(ParallelState):
 
     def on_new_weight(self, module: nn.Module, weight: Tensor) -> None:
         from torchfp8.distributed._fsdp.adoption import notice_weight
-        from torchfp8.distributed._fsdp.stored import keep_replaced
 
-        keep_replaced(module, self)
-        notice_weight(self, weight)
+        notice_weight(module, self, weight)
 
     def on_sharded(self, module: nn.Module) -> None:
         from torchfp8.distributed._fsdp.adoption import notice_sharding
@@ -38,17 +36,15 @@ class ParallelSite(ParallelState):
         history: History | None,
         call: Call,
     ) -> Tensor:
-        from torchfp8.distributed._tp.histories import share_in_backward
         from torchfp8.distributed._tp.linear import parallel_linear
 
         reduces = history is not None and history.reduce_amax and call.delayed_amaxes is not None
         ranks_agree = reduces and call.has_own_history and self.has_shared_history
-        output = parallel_linear(input, weight, bias, call, self.scatter_dim, ranks_agree)
-        if self.record is None:  # Otherwise FSDP2's module shares over its whole mesh.
-            if not call.compiling:
-                self.warn_of_gather()
-            if reduces and output.requires_grad:
-                return share_in_backward(output, call, self.layer_id_tensor)
+        # Under FSDP2, the module that it shards shares over its whole mesh.
+        layer_id = self.layer_id_tensor if reduces and self.record is None else None
+        output = parallel_linear(input, weight, bias, call, self.scatter_dim, ranks_agree, layer_id)
+        if self.record is None and not call.compiling:
+            self.warn_of_gather()
         return output
 
 

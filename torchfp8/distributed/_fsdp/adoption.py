@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from torchfp8._conversion.roles import Role
 from torchfp8._conversion.sites import Site, sites_of
-from torchfp8._torch_compat import is_fsdp_managed, remove_state_dict_hook
+from torchfp8._conversion.storing import stored_weight
+from torchfp8._torch_compat import is_fsdp_managed
 from torchfp8.distributed._collectives import groups_of
 from torchfp8.distributed._fsdp.histories import share_histories_of
 from torchfp8.distributed._fsdp.records import Record, latest_record, records_of
@@ -27,16 +28,17 @@ _NOT_FOUND = "it is a DTensor, and no module that FSDP2 shards was found to hold
 
 def notice_sharding(module: nn.Module, state: ParallelState) -> None:
     """`fully_shard` has just sharded the parameters of `module`."""
-    site = next(site for site in sites_of(module) if site.state is state.site)
+    site = _site_of(module, state)
     if record := latest_record(site.stored_weights()[0]):
         adopt_if_stored(state, record)
         _adopt(site, state, record)
         state.warn_of_gather()
 
 
-def notice_weight(state: ParallelState, weight: Any) -> None:
+def notice_weight(module: nn.Module, state: ParallelState, weight: Any) -> None:
     """FSDP2 assigns the weight as it shards it, and again whenever it unshards and reshards."""
     if state.record is None:
+        state.replaced = stored_weight(_site_of(module, state))
         if state.unclaimed_id == id(weight):
             state.warn_of_gather()  # It is being resharded, and `notice_sharding` never came.
         state.obstacle, state.unclaimed_id = _NOT_FOUND, id(weight)
@@ -71,32 +73,35 @@ def adopt_sharded(model: nn.Module, sites: list[Site]) -> None:
             _adopt(site, parallel_state(site.state), record)
 
 
+def _site_of(module: nn.Module, state: ParallelState) -> Site:
+    return next(site for site in sites_of(module) if site.state is state.site)
+
+
 def _fsdp_modules(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
 def _adopt(site: Site, state: ParallelState, record: Record) -> None:
-    weight, was_fp8 = record.param.sharded_param, state.shard is not None
-    mesh = weight.device_mesh
-    state.record, state.mesh_groups = record, groups_of(mesh, range(mesh.ndim))
-    state.shard, state.obstacle = None, _obstacle(site, state, record, was_fp8)
+    weight, earlier = record.param.sharded_param, state.shard
+    state.record, state.mesh_groups = record, groups_of(weight.device_mesh)
+    state.shard, state.obstacle = None, _obstacle(site, state, record)
     if state.fp8_gather and state.obstacle is None:
         mesh_dim, axis = record.param.mesh_info.shard_mesh_dim, record.param.fsdp_placement.dim
         shard = WeightShard(state, mesh_dim, axis, site.transposed)
         state.obstacle = shard.obstacle(holds_experts=site.role is Role.EXPERT)
         state.shard = None if state.obstacle else shard
-    if was_fp8:
+    if earlier:
         weight._local_tensor = _plain(weight)
-        remove_state_dict_hook(site.module, _make_entry_plain)
+        earlier.state_dict_hook.remove()
     if state.shard:
         weight._local_tensor = ShardedWeight(_plain(weight), state.layer_id)
-        site.module.register_state_dict_post_hook(_make_entry_plain)
-    if was_fp8 or state.shard:
+        state.shard.state_dict_hook = site.module.register_state_dict_post_hook(_make_entry_plain)
+    if earlier or state.shard:
         record.forget_gathers()
     share_histories_of(site.module, state, record)
 
 
-def _obstacle(site: Site, state: ParallelState, record: Record, was_fp8: bool) -> str | None:
+def _obstacle(site: Site, state: ParallelState, record: Record) -> str | None:
     recipe, param = state.site.recipe, record.param
     local, holders = param.sharded_param._local_tensor, record.holders()
     if (site.module, site.parameter) not in holders:
@@ -110,7 +115,7 @@ def _obstacle(site: Site, state: ParallelState, record: Record, was_fp8: bool) -
         return "cross-attention multiplies by parts of the weight"
     if recipe.output is None or recipe.grad_input is None:
         return "the recipe multiplies by the weight in high precision"
-    if not was_fp8 and type(local) not in (Tensor, nn.Parameter):
+    if type(local) not in (Tensor, nn.Parameter, ShardedWeight):
         return f"the weight is a {type(local).__name__}"
     row_axes = range(1 if site.transposed else local.dim() - 1)
     if param.mesh_info.shard_mesh_dim is None or param.fsdp_placement.dim not in row_axes:

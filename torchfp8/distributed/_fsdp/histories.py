@@ -1,14 +1,10 @@
 """Has FSDP2's modules share delayed scaling's amaxes, whichever of their layers a rank runs."""
 
+import torch
 from torch import nn
 
 from torchfp8._state.site_state import states_of
-from torchfp8._torch_compat import (
-    hooks_around,
-    never_compiled,
-    never_starts_a_graph,
-    remove_forward_hook,
-)
+from torchfp8._torch_compat import hooks_around, remove_forward_hook
 from torchfp8.distributed import _delayed
 from torchfp8.distributed._fsdp.records import Record
 from torchfp8.distributed._parallel_state import ParallelState
@@ -24,13 +20,8 @@ def share_histories_of(module: nn.Module, layer: ParallelState, record: Record) 
             unit.register_forward_hook(_after_forward)
 
 
-@never_starts_a_graph
+@torch.compiler.disable
 def _after_forward(unit: nn.Module, args: object, output: object) -> None:
-    _watch(unit, output)
-
-
-@never_compiled
-def _watch(unit: nn.Module, output: object) -> None:
     own = [x for x, module in vars(unit)[_LAYERS].items() if x.site in states_of(module)]
     if not own:  # They were converted back.
         del vars(unit)[_LAYERS]

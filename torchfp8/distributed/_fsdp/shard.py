@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
+from torch.utils.hooks import RemovableHandle
 
 from torchfp8._native import ops
 from torchfp8._tensor.form import Form, ceil_div, packed_scale
 from torchfp8._tensor.operand import LINE, WEIGHT, WHOLE, Operand, parts_of
-from torchfp8.distributed._collectives import groups_of, reduce_amax
+from torchfp8.distributed._collectives import RowSharding, concatenated, groups_of, reduce_amax
 from torchfp8.distributed._parallel_state import ParallelState, parallel_state
 from torchfp8.distributed._tp.plan import chunks, feature_cut
-from torchfp8.distributed._wire import RowSharding, concatenated
 
 
 class Measurement(NamedTuple):
@@ -38,6 +38,8 @@ class WeightShard:
     A stack travels as one tall matrix of all its rows. It is cut along `axis`: between its
     matrices, or through each of them, in which case FSDP2 puts the gathered bytes back in order.
     """
+
+    state_dict_hook: RemovableHandle
 
     def __init__(self, state: ParallelState, mesh_dim: int, axis: int, transposed: bool) -> None:
         self.state, self.mesh_dim, self.axis = state, mesh_dim, axis

@@ -18,14 +18,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
-from torchfp8._conversion.sites import sites_of
-from torchfp8._conversion.storing import stored_weight
 from torchfp8._tensor.entry import Entry
 from torchfp8._tensor.float8_tensor import Float8Tensor, Kind, of_codes
 from torchfp8._tensor.form import Form, ceil_div, padded
 from torchfp8._tensor.stored import store, stored_again
 from torchfp8._tensor.views import shape_of_view
-from torchfp8.distributed._collectives import gather_bytes, groups_of, reduce_amax
+from torchfp8.distributed._collectives import gather_rows, groups_of, reduce_amax
 from torchfp8.distributed._fsdp.records import Record
 from torchfp8.distributed._fsdp.weights import Unsharded, in_use_here, unsharded
 from torchfp8.distributed._parallel_state import ParallelState
@@ -166,7 +164,7 @@ class StoredShard(Float8Tensor):
             self.writes.matrix = None
             return
         own = functional.pad(own.to(mesh.device_type, self.dtype), (0, full - len(own)))
-        values = gather_bytes(own.view(torch.uint8), mesh.size(), mesh.get_group().group_name)
+        values = gather_rows(own.view(torch.uint8), mesh.size(), mesh.get_group().group_name)
         whole = store(values.view(self.dtype).view(-1)[:count], self.form)
         own = StoredShard.of_whole(whole, self.sharding, self.start, self.shape)
         self.copy_bytes(own.rowwise_data, own.rowwise_scale, None)
@@ -250,13 +248,6 @@ def gathered(parameter: DTensor) -> Float8Tensor:
         stride=parameter.stride(),
     )
     return shard.with_codes(codes.full_tensor())
-
-
-def keep_replaced(module: nn.Module, state: ParallelState) -> None:
-    """A DTensor is about to take the place of the site's weight."""
-    if state.record is None:
-        site = next(site for site in sites_of(module) if site.state is state.site)
-        state.replaced = stored_weight(site)
 
 
 def adopt_if_stored(state: ParallelState, record: Record) -> None:

@@ -1,6 +1,7 @@
 """Gathers an activation or a gradient as FP8, from ranks that each hold some of its tokens."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,26 +13,17 @@ from torchfp8._native import _C, ops
 from torchfp8._scaling import Scaling
 from torchfp8._tensor.float8_tensor import Float8Tensor, Kind
 from torchfp8._tensor.form import Form, ceil_div
-from torchfp8._tensor.operand import (
-    INPUT,
-    LINE,
-    WHOLE,
-    CastSpec,
-    Operand,
-    casts_for,
-    parts_of,
-)
-from torchfp8.distributed import _casts
-from torchfp8.distributed._casts import AxisSharding, MatrixSharding, Part
+from torchfp8._tensor.operand import INPUT, LINE, WHOLE, CastSpec, Operand, casts_for, parts_of
+from torchfp8.distributed._casts import AxisSharding, Cast, MatrixSharding
 from torchfp8.distributed._collectives import (
     Groups,
-    gather_bytes,
+    RowSharding,
+    concatenated,
     gather_rows,
     groups_of,
     reduce_amax,
 )
 from torchfp8.distributed._tp import pipelining
-from torchfp8.distributed._wire import RowSharding, concatenated
 
 
 def has_divided_tokens(x: DTensor) -> bool:
@@ -46,7 +38,7 @@ def gather_casts(x: DTensor, spec: CastSpec, delayed_amaxes: Tensor | None, role
         data, scale = ops._transpose(*rowwise[:2], spec.rowwise.text)
         return rowwise._replace(colwise_data=data, colwise_scale=scale)
     mesh, dim = x.device_mesh, x.placements[0].dim  # type: ignore[attr-defined]
-    groups, rank, ranks = groups_of(mesh, [0]), mesh.get_local_rank(), mesh.size()
+    groups, rank, ranks = groups_of(mesh), mesh.get_local_rank(), mesh.size()
     inner, local = math.prod(x.shape[dim + 1 : -1]), x._local_tensor
     chunk = ceil_div(x.shape[dim], ranks) * inner
     row_sharding = RowSharding(
@@ -56,11 +48,8 @@ def gather_casts(x: DTensor, spec: CastSpec, delayed_amaxes: Tensor | None, role
     local = row_sharding.padded(local)
 
     sides = [(scaling, bool(turned)) for turned, scaling in enumerate(spec) if scaling]
-    split = {turned: _splits_tiles(row_sharding, scaling, turned) for scaling, turned in sides}
-    intact = CastSpec(*(None if split.get(bool(i)) else scaling for i, scaling in enumerate(spec)))
-    own = Part(local, intact, MatrixSharding(rows=AxisSharding(groups)), delayed_amaxes, role)
-    [amaxes] = _casts.measure([own])
-    casts = _casts.cast(local, intact, amaxes, records=delayed_amaxes is not None)
+    intact = CastSpec(*map(partial(_if_intact, row_sharding), spec, (False, True)))
+    casts = Cast(intact, MatrixSharding(rows=AxisSharding(groups)), delayed_amaxes, role).of(local)
 
     group, decoded = mesh.get_group().group_name, {}
     if pipelining.is_on() and _is_plain_matrix(row_sharding, spec.rowwise):
@@ -69,8 +58,8 @@ def gather_casts(x: DTensor, spec: CastSpec, delayed_amaxes: Tensor | None, role
     for scaling, turned in sides:
         layout = row_sharding, scaling.text, turned
         data, scale = casts[2:4] if turned else casts[:2]
-        travels = not split[turned] and scaling.tile[turned] != 0
-        if split[turned]:
+        travels = intact[turned] is not None and scaling.tile[turned] != 0
+        if intact[turned] is None:
             data, scale = _cast_in_place_of_whole(
                 local, row_sharding, scaling, turned, rank, groups
             )
@@ -81,7 +70,7 @@ def gather_casts(x: DTensor, spec: CastSpec, delayed_amaxes: Tensor | None, role
         sizes.append(sum(each.numel() for each in sent))
         scales.append(None if travels else scale)
     if sides:
-        parts = gather_bytes(concatenated(pieces), ranks, group).split(sizes, dim=1)
+        parts = gather_rows(concatenated(pieces)[None], ranks, group).split(sizes, dim=1)
         for (scaling, turned), part, scale in zip(sides, parts, scales, strict=True):
             decoded[turned] = ops._from_payloads(part, scale, row_sharding, scaling.text, turned)
     both: list[Any] = [x for turned in (False, True) for x in decoded.get(turned, (None, None))]
@@ -113,9 +102,10 @@ def _gather_for_pipelining(
     return gathered(data.view(torch.uint8)), scale
 
 
-def _splits_tiles(row_sharding: RowSharding, scaling: Scaling, transposed: bool) -> bool:
-    side = scaling.tile[transposed]  # In rows of the untransposed matrix.
-    return side > 1 and bool(row_sharding.chunk % side or row_sharding.length % side)
+def _if_intact(sharding: RowSharding, scaling: Scaling | None, transposed: bool) -> Scaling | None:
+    """None if the ranks split its tiles."""
+    side = scaling.tile[transposed] if scaling else 0  # In rows of the untransposed matrix.
+    return None if side > 1 and (sharding.chunk % side or sharding.length % side) else scaling
 
 
 def _cast_in_place_of_whole(
@@ -137,12 +127,7 @@ def _cast_in_place_of_whole(
 
 class GatherInput(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: DTensor,
-        spec: CastSpec,
-        delayed_amaxes: Tensor | None,
-    ) -> DTensor:
+    def forward(ctx: Any, x: DTensor, spec: CastSpec, delayed_amaxes: Tensor | None) -> DTensor:
         ctx.placements = x.placements
         operand = gather_casts(x, spec, delayed_amaxes, INPUT)
         assert spec.rowwise is not None

@@ -4,15 +4,17 @@ Each rank runs the ordinary layer on its own parts. The amaxes of tiles that ran
 first, and enter as operands.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Shard
 
+from torchfp8._native import ops
 from torchfp8._nn.projection import held_operands, linear
 from torchfp8._state.site_state import Call
-from torchfp8._tensor.form import matrix_shape
+from torchfp8._tensor.float8_tensor import Float8Tensor, Kind
+from torchfp8._tensor.form import Form, matrix_shape
 from torchfp8._tensor.operand import (
     GRAD_OUTPUT,
     INPUT,
@@ -23,11 +25,23 @@ from torchfp8._tensor.operand import (
     parts_of,
 )
 from torchfp8._tensor.wrapper import values_of
-from torchfp8.distributed._casts import MatrixSharding, Part, measure
+from torchfp8.distributed._casts import Cast, MatrixSharding, measure
+from torchfp8.distributed._collectives import groups_of
+from torchfp8.distributed._delayed import as_backward_ends
+from torchfp8.distributed._parallel_state import state_of_layer
 from torchfp8.distributed._tp import pipelining
 from torchfp8.distributed._tp.activations import gather_casts, has_divided_tokens
-from torchfp8.distributed._tp.gradients import CastGradient, Gradient
-from torchfp8.distributed._tp.plan import Plan, local_of, placed, plan_for
+from torchfp8.distributed._tp.plan import Plan, local_of, placed, plan_for, spread
+
+
+class _Backward(NamedTuple):
+    """What one call's backward does ahead of the layer's own."""
+
+    cast: Cast  # Of the gradient. With an empty spec, the layer casts it.
+    is_summed: bool  # For the bias.
+    gathers_fp8: bool  # The layer has scattered its output, and no GEMM needs high precision.
+    call: Call
+    layer_id: Tensor | None
 
 
 @torch.compiler.allow_in_graph
@@ -38,8 +52,12 @@ def parallel_linear(
     call: Call,
     scatter_dim: int | None,
     ranks_agree: bool,
+    layer_id: Tensor | None,
 ) -> Tensor:
-    """With `ranks_agree`, a shared history gives the ranks their amaxes without a collective."""
+    """With `ranks_agree`, a shared history gives the ranks their amaxes without a collective.
+
+    With `layer_id`, backward shares that layer's delayed amaxes: Note [Shared histories].
+    """
     if call.compiling and pipelining.is_on():
         pipelining.install()
     plan = plan_for(input, weight, call.recipe)
@@ -64,18 +82,18 @@ def parallel_linear(
     of_input, of_weight = held_operands(x, w, call)
     parts = {}
     if _lacks_casts(of_input) and input_cuts.divide_anything:
-        parts[INPUT] = Part(values_of(x.detach()), casts.input, input_cuts, amaxes, INPUT)
+        parts[INPUT] = values_of(x.detach()), Cast(casts.input, input_cuts, amaxes, INPUT)
     if _lacks_casts(of_weight) and weight_cuts.divide_anything and any(casts.weight):
-        parts[WEIGHT] = Part(values_of(w.detach()), casts.weight, weight_cuts, amaxes, WEIGHT)
+        parts[WEIGHT] = values_of(w.detach()), Cast(casts.weight, weight_cuts, amaxes, WEIGHT)
     measured = dict(zip(parts, measure(list(parts.values())), strict=True))
     of_input, of_weight = measured.get(INPUT, of_input), measured.get(WEIGHT, of_weight)
 
     spec = casts.grad_output if grad_cuts.divide_anything or scatter_dim is not None else CastSpec()
-    gradient = Gradient(spec, grad_cuts, amaxes, is_summed=b is not None and b.requires_grad)
     output = linear(x, w, b, call, of_input, of_weight, grad_is_cast=any(spec))
     is_all_fp8 = any(spec) and (x.requires_grad, w.requires_grad) == tuple(map(bool, spec))
-    shape = (*input.shape[:-1], weight.shape[0])
-    return _ToMesh.apply(output, plan, shape, scatter_dim, gradient, is_all_fp8)
+    cast, is_summed = Cast(spec, grad_cuts, amaxes, GRAD_OUTPUT), b is not None and b.requires_grad
+    backward = _Backward(cast, is_summed, is_all_fp8 and scatter_dim is not None, call, layer_id)
+    return _ToMesh.apply(output, plan, (*input.shape[:-1], weight.shape[0]), scatter_dim, backward)
 
 
 def _lacks_casts(operand: Operand | None) -> bool:
@@ -103,11 +121,11 @@ class _ToLocal(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         plan: Plan = ctx.plan
         placements = (plan.grad_input, plan.grad_weight, plan.grad_bias)
-        spread = (
-            None if grad is None else plan.spread(grad.contiguous(), placed_as, shape)
+        on_mesh = (
+            None if grad is None else spread(grad.contiguous(), plan.mesh, placed_as, shape)
             for grad, placed_as, shape in zip(grads, placements, ctx.shapes, strict=True)
         )
-        return *spread, None
+        return *on_mesh, None
 
 
 class _ToMesh(torch.autograd.Function):
@@ -120,12 +138,10 @@ class _ToMesh(torch.autograd.Function):
         plan: Plan,
         shape: tuple[int, ...],
         scatter_dim: int | None,
-        gradient: Gradient,
-        is_all_fp8: bool,  # No GEMM needs the gradient in high precision.
+        backward: _Backward,
     ) -> Tensor:
-        ctx.plan, ctx.gradient = plan, gradient
-        ctx.gathers_fp8 = is_all_fp8 and scatter_dim is not None
-        output = plan.spread(plan.outputs.trimmed(local.detach()), plan.output, shape)
+        ctx.plan, ctx.steps = plan, backward
+        output = spread(plan.outputs.trimmed(local.detach()), plan.mesh, plan.output, shape)
         return output if scatter_dim is None else placed(output, (Shard(scatter_dim),))
 
     @staticmethod
@@ -136,15 +152,53 @@ class _ToMesh(torch.autograd.Function):
                 "layer unconverted."
             )
         plan: Plan = ctx.plan
-        gradient: Gradient = ctx.gradient
-        spec = gradient.spec
-        if ctx.gathers_fp8 and has_divided_tokens(grad):
-            parts = parts_of(gather_casts(grad, spec, gradient.delayed_amaxes, GRAD_OUTPUT))
-            if gradient.is_summed:  # Where it is still in high precision.
+        cast, is_summed, gathers_fp8, call, layer_id = ctx.steps
+        if layer_id is not None:
+            share = _traceable_share if call.compiling else _share
+            share(call.pending, layer_id, " ".join(groups_of(plan.mesh)))
+        if gathers_fp8 and has_divided_tokens(grad):
+            parts = parts_of(gather_casts(grad, cast.spec, cast.delayed_amaxes, GRAD_OUTPUT))
+            if is_summed:  # Where it is still in high precision.
                 own = local_of(grad)
                 sums = own.reshape(matrix_shape(own.shape)).sum(0, True, dtype=torch.float32)
-                sums = plan.spread(sums, (Partial(),), sums.shape)
+                sums = spread(sums, plan.mesh, (Partial(),), sums.shape)
                 parts["column_sums"] = local_of(placed(sums, plan.grad_bias))
-            return CastGradient.like(grad, parts, spec), *[None] * 5
+            return _CastGradient.like(grad, parts, cast.spec), *[None] * 4
         local = plan.outputs.aligned(local_of(placed(grad, plan.grad_output)))
-        return gradient.cast(local) if any(spec) else local, *[None] * 5
+        if any(cast.spec):
+            parts = parts_of(cast.of(local, sums=is_summed)) | {"exact": local}
+            local = _CastGradient.like(local, parts, cast.spec)
+        return local, *[None] * 4
+
+
+class _CastGradient(Float8Tensor):
+    """Answers the layer's `quantize` with the casts that it holds."""
+
+    @classmethod
+    def like(cls, grad: Tensor, parts: dict[str, Tensor], spec: CastSpec) -> Tensor:
+        scaling = spec.rowwise or spec.colwise
+        assert scaling is not None
+        return cls.of(parts, Form(scaling, tuple(grad.shape)), grad.dtype, Kind.ACTIVATION)
+
+    def in_high_precision(self, dtype: torch.dtype | None = None) -> Tensor:
+        if (exact := vars(self).get("exact")) is None:
+            return super().in_high_precision(dtype)
+        return self.form.shown(exact.reshape(matrix_shape(exact.shape))).reshape(self.shape)
+
+    def _on_parts(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func is ops.quantize.default:
+            return tuple(map(vars(self).get, Operand._fields[:6]))
+        return super()._on_parts(func, args, kwargs)
+
+
+def _share(pending: Tensor, layer_id: Tensor, groups: str) -> None:
+    if (layer := state_of_layer(int(layer_id))) is not None:
+        shared = as_backward_ends(tuple(groups.split()))
+        shared.add([layer], layer.site.amax_states())
+        shared.is_due = True
+
+
+# It claims to write `pending`, so that compiled graphs keep it, and keep it in backward.
+_traceable_share = torch.library.custom_op(
+    "torchfp8::_share_after_backward", mutates_args=("pending",), tags=(torch.Tag.cudagraph_unsafe,)
+)(_share)

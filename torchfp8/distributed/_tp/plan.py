@@ -35,12 +35,6 @@ class Plan(NamedTuple):
         summed = (dim for dim, placement in enumerate(self.output) if placement.is_partial())
         return all(self.mesh.get_local_rank(dim) == 0 for dim in summed)
 
-    def spread(self, local: Tensor, placements: Sequence[Placement], shape: Sequence[int]) -> Any:
-        stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-        return DTensor.from_local(
-            local, self.mesh, placements, run_check=False, shape=torch.Size(shape), stride=stride
-        )
-
 
 def plan_for(input: Tensor, weight: Tensor, recipe: str) -> Plan:
     if not isinstance(weight, DTensor):
@@ -106,6 +100,14 @@ def chunks(indices: range, ranks: int) -> list[range]:
     """What `torch.chunk` gives each rank, which may be nothing."""
     size = ceil_div(len(indices), ranks)
     return [indices[rank * size : (rank + 1) * size] for rank in range(ranks)]
+
+
+def spread(
+    local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
+) -> DTensor:
+    """`from_local`, which by itself would take all ranks' parts to be of one size."""
+    stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
 
 
 def placed(x: Any, placements: Sequence[Placement]) -> Any:
