@@ -12,6 +12,7 @@ from parallel_support import (
     GatedMlp,
     batches,
     convert,
+    histories,
     loss_of,
     mesh_of,
     notes,
@@ -92,6 +93,16 @@ def test_compiled(device, recipe, styles, sequence_dim, local):
     local = RECIPES.index(recipe) % 2 == 0 if local is None else local
     model = mlp_for(device, recipe, bias=recipe == "tensorwise")
     check(model, tokens(device), STYLES[styles], sequence_dim, "aot_eager", local=local)
+
+
+@pytest.mark.ranks(2)
+def test_a_compiled_layer_shares_its_history(device):
+    layer = parallelize_module(mlp_for(device, "delayed").w1, mesh_of(device), ColwiseParallel())
+    layer.compile(backend="aot_eager", fullgraph=True)
+    layer(tokens(device)).square().sum().backward()
+    first, second = histories(layer)
+    assert torch.equal(first, second)
+    assert first[0, 0].all()
 
 
 @pytest.mark.ranks(2)
