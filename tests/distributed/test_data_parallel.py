@@ -21,7 +21,9 @@ from parallel_support import (
 )
 from torch import nn
 from torch.distributed._composable import replicate
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import register_pytree_node
 from torch.utils.checkpoint import checkpoint
 
 import torchfp8
@@ -122,6 +124,26 @@ def test_nothing_is_shared_outside_ddp_or_against_the_recipe(device):
             wrapped(batch)
     assert not amax_reductions(recorder)
     assert not torch.equal(*histories(opted_out))
+
+
+class Boxed:
+    def __init__(self, value):
+        self.value = value
+
+
+register_pytree_node(Boxed, lambda x: ([x.value], None), lambda values, _: Boxed(*values))
+
+
+class Boxing(nn.Sequential):
+    def forward(self, x):
+        return Boxed(super().forward(x))
+
+
+@pytest.mark.ranks(2)
+def test_the_history_is_shared_where_the_output_is_a_pytree_node(device):
+    model = fully_shard(Boxing(*delayed_stack(device)), mesh=mesh_of(device))
+    model(batches(device, 32, 1)[0]).value.sum().backward()
+    assert torch.equal(*histories(model))
 
 
 class OneOfEach(nn.Sequential):

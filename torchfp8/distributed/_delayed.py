@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from torchfp8._native import ops
 from torchfp8._state.history import AmaxState
@@ -102,11 +103,11 @@ def after_forward(states: list[AmaxState], output: object, in_backward: Callable
 
 
 def _tensors_in(value: object) -> Iterator[Tensor]:
-    """Wherever DDP looks for them."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
-    elif dataclasses.is_dataclass(value):
-        yield from _tensors_in([getattr(value, x.name) for x in dataclasses.fields(value)])
+    """Wherever a wrapper looks for them: FSDP2 in pytrees, and DDP in other containers too."""
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif isinstance(leaf, list | tuple | Mapping):
+            yield from _tensors_in(list(leaf.values() if isinstance(leaf, Mapping) else leaf))
+        elif dataclasses.is_dataclass(leaf):
+            yield from _tensors_in([getattr(leaf, x.name) for x in dataclasses.fields(leaf)])
