@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from parallel_support import mesh_of
 from torch.distributed.fsdp import fully_shard
 
@@ -76,3 +77,21 @@ def test_a_sharded_model_exports_what_the_whole_one_does(device, tmp_path, optio
         torchfp8.hf.export(model, tmp_path / "sharded", scheme="row")
     with torch.no_grad():
         assert torch.equal(model(tokens).logits, before)
+
+
+@pytest.mark.ranks(2)
+def test_a_load_in_place_is_exported_though_a_rank_has_no_rows(device, tmp_path):
+    def stored(seed):
+        torch.manual_seed(seed)
+        sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 1}
+        config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
+        model = transformers.LlamaForCausalLM(config).requires_grad_(False).to(device)
+        options = {"filter_fn": lambda _, name: "mlp" in name, "store_frozen": True}
+        return torchfp8.convert_to_float8(model, "rowwise", **options)
+
+    whole, model = stored(0), fully_shard(stored(1), mesh=mesh_of(device))
+    dcp.save(whole.state_dict(), checkpoint_id=tmp_path / "saved")
+    dcp.load(model.state_dict(), checkpoint_id=tmp_path / "saved")
+    for name, each in (("sharded", model), ("whole", whole)):
+        torchfp8.hf.export(each, tmp_path / name, scheme="row")
+    assert weights_in(tmp_path / "sharded") == weights_in(tmp_path / "whole") != []
