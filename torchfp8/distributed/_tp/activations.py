@@ -32,7 +32,7 @@ def has_divided_tokens(x: DTensor) -> bool:
 
 
 def gather_casts(x: DTensor, spec: CastSpec, delayed_amaxes: Tensor | None, role: int) -> Operand:
-    """What `cast` would give for all of `x`, byte for byte, with one all-gather."""
+    """The casts of all of `x`, byte for byte, with one all-gather."""
     if spec.rowwise is not None and spec.transposes_exactly:
         rowwise = gather_casts(x, CastSpec(spec.rowwise), delayed_amaxes, role)
         data, scale = ops._transpose(*rowwise[:2], spec.rowwise.text)

@@ -41,7 +41,7 @@ class _Backward(NamedTuple):
     is_summed: bool  # For the bias.
     gathers_fp8: bool  # The layer has scattered its output, and no GEMM needs high precision.
     call: Call
-    layer_id: Tensor | None
+    layer_id: Tensor | None  # Of the layer whose delayed amaxes it shares.
 
 
 @torch.compiler.allow_in_graph
