@@ -130,6 +130,53 @@ class ComparesIdentity(Mlp):
         return self.down(hidden * 0.5 if x.dtype is torch.bfloat16 else hidden)
 
 
+class ComparesIdentityInside(Mlp):
+    def forward(self, x):
+        def is_narrow(tensor):
+            return tensor.dtype is torch.bfloat16
+
+        hidden = F.silu(self.gate(x)) * self.up(x)
+        return self.down(hidden * 0.5 if is_narrow(x) else hidden)
+
+
+class LooksInASet(Mlp):
+    def forward(self, x):
+        hidden = F.silu(self.gate(x)) * self.up(x)
+        return self.down(hidden * 0.5 if x.dtype in {torch.bfloat16, torch.float16} else hidden)
+
+
+class ReadsItsDevicesName(Mlp):
+    def forward(self, x):
+        hidden = F.silu(self.gate(x)) * self.up(x)
+        return self.down(hidden * 0.5 if f"{x.device}" == "cpu" else hidden)
+
+
+class ImportsItsLog(Mlp):
+    def forward(self, x):
+        from test_recognition import LOG
+
+        LOG.append(x)
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class HalvesTwoCalls(Mlp):
+    def forward(self, x):
+        return self.down(F.silu(self.up(x).chunk(2, -1)[0]) * self.up(x).chunk(2, -1)[1])
+
+
+class ActivatesItsInput(Mlp):
+    def forward(self, x):
+        F.relu(x, inplace=True)
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class ChecksAChildsOutput(Mlp):
+    def forward(self, x):
+        gate = self.gate(x)
+        assert gate.isfinite().all()
+        return self.down(F.silu(gate) * self.up(x))
+
+
 class AsksForAChildsBias(Mlp):
     def forward(self, x):
         hidden = F.silu(self.gate(x)) * self.up(x)
@@ -178,6 +225,13 @@ class StaysNarrow(WrittenOutNorm):
         Prunes,
         SetsAChildsAttribute,
         ComparesIdentity,
+        ComparesIdentityInside,
+        LooksInASet,
+        ReadsItsDevicesName,
+        ImportsItsLog,
+        HalvesTwoCalls,
+        ActivatesItsInput,
+        ChecksAChildsOutput,
         AsksForAChildsBias,
         CutsTheGradient,
         WritesItsInput,

@@ -128,6 +128,8 @@ def same_method(module: nn.Module, name: str) -> Assumption:
 class _Proxy(fx.Proxy):
     # fx would record these as if they were not in place, and they could change the caller's tensor.
     __iadd__ = __imul__ = __itruediv__ = __ipow__ = None
+    # A set or a formatted string would take the proxy for its value, and leave no condition.
+    __hash__ = __repr__ = None  # type: ignore[assignment]
 
     def __getattr__(self, name: str) -> Any:
         tracer: Any = self.tracer
@@ -193,7 +195,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         if len(self._globals) > _MOST_NODES or not all(isinstance(x, _CONSTANTS) for x in defaults):
             raise _Refused
-        if _compares_identity(function):
+        if _compares_identity(function.__code__):
             raise _Refused
         self._globals.append(namespace := _Globals(self, function.__globals__))
         held = [self.read(lambda c=c: c.cell_contents) for c in function.__closure__ or ()]  # type: ignore[misc]
@@ -271,12 +273,12 @@ def _read_of_child(tracer: _Tracer, child: fx.Node, name: str) -> object:
     return value
 
 
-def _compares_identity(function: types.FunctionType) -> bool:
+def _compares_identity(code: types.CodeType) -> bool:
     """No proxy can intercept `is`, so it would answer False. Only `is None` is right that way."""
-    pairs = itertools.pairwise(dis.get_instructions(function))
-    return any(
+    inner = (x for x in code.co_consts if isinstance(x, types.CodeType))
+    return any(map(_compares_identity, inner)) or any(
         test.opname == "IS_OP" and (operand.opname, operand.argval) != ("LOAD_CONST", None)
-        for operand, test in pairs
+        for operand, test in itertools.pairwise(dis.get_instructions(code))
     )
 
 
