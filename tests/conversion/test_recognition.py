@@ -52,6 +52,22 @@ class UsesHelper(Mlp):
         return self.down(swiglu(self.gate(x), self.up(x)))
 
 
+class NamesItsArguments(Mlp):
+    def __init__(self, width):
+        super().__init__(width)
+        self.down = nn.Linear(40, width)
+        del self.gate
+
+    def forward(self, x):
+        gate, up = torch.chunk(dim=-1, input=self.up(x), chunks=2)
+        return self.down(F.gelu(gate, approximate="none").mul(up))
+
+
+class OwnLayerNorm(nn.LayerNorm):
+    def forward(self, x):
+        return F.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
 class Divides(WrittenOutNorm):
     def forward(self, x):
         wide = x.float()
@@ -77,7 +93,9 @@ def runs_fused(model, x):
     return any(re.match("torchfp8::_(norm|activation)", event.name) for event in profile.events())
 
 
-@pytest.mark.parametrize("kind", [ImportedSilu, Asserts, UsesHelper, Divides, MetaNorm])
+@pytest.mark.parametrize(
+    "kind", [ImportedSilu, Asserts, UsesHelper, NamesItsArguments, OwnLayerNorm, Divides, MetaNorm]
+)
 def test_other_spellings_are_fused(kind):
     model, x = nn.Sequential(kind(32), nn.Linear(32, 32)), torch.randn(SHAPE)
     fused = converted_copy(model, HIGH_PRECISION, fuse=True)
@@ -164,6 +182,12 @@ class HalvesTwoCalls(Mlp):
         return self.down(F.silu(self.up(x).chunk(2, -1)[0]) * self.up(x).chunk(2, -1)[1])
 
 
+class GatesItself(Mlp):
+    def forward(self, x):
+        up = self.up(x)
+        return self.down(F.silu(up) * up)
+
+
 class ActivatesItsInput(Mlp):
     def forward(self, x):
         F.relu(x, inplace=True)
@@ -230,6 +254,7 @@ class StaysNarrow(WrittenOutNorm):
         ReadsItsDevicesName,
         ImportsItsLog,
         HalvesTwoCalls,
+        GatesItself,
         ActivatesItsInput,
         ChecksAChildsOutput,
         AsksForAChildsBias,

@@ -10,7 +10,6 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import torchfp8
-from torchfp8._conversion import adapters
 from torchfp8._conversion.roles import Role
 from torchfp8._conversion.sites import sites
 from torchfp8.compat.torchao import convert_to_float8_training
@@ -127,12 +126,6 @@ def test_what_a_model_keeps_in_fp32_stays_in_high_precision(attribute, filter_fn
     assert "base_model.model.inner.wo" in converted_names(
         converted_copy(model, filter_fn=lambda *_: True)
     )
-
-
-def test_an_adapter_declares_experts(monkeypatch):
-    key = "torch.nn.modules.linear.Linear"
-    monkeypatch.setitem(adapters.ADAPTERS, key, adapters.ADAPTERS[key]._replace(role=Role.EXPERT))
-    assert with_role(named(lm_head=16), Role.EXPERT) == ["lm_head"]
 
 
 def test_a_filter_and_torchaos_name_take_the_head():

@@ -26,6 +26,7 @@ from support import (  # noqa: E402
 )
 from transformers.models.qwen3 import modeling_qwen3 as qwen3  # noqa: E402
 
+from torchfp8._conversion import families  # noqa: E402
 from torchfp8._conversion.fusion import swap  # noqa: E402
 
 # Whole tiles for every recipe.
@@ -291,9 +292,9 @@ def test_a_part_whose_hook_holds_the_model_can_be_copied(name):
 
 def test_a_class_that_no_longer_fits_its_row_is_left_unfused(monkeypatch):
     monkeypatch.setattr(swap, "_verdicts", {})
-    row = swap.families.FAMILIES["qwen3"]
+    row = families.FAMILIES["qwen3"]
     wrong = row._replace(norm=row.norm._replace(adds_one=True))
-    monkeypatch.setitem(swap.families.FAMILIES, "qwen3", wrong)
+    monkeypatch.setitem(families.FAMILIES, "qwen3", wrong)
     random_state, model = torch.get_rng_state(), fused(HIGH_PRECISION)
     assert torch.equal(random_state, torch.get_rng_state())
     assert largest_error(step(model), step(tiny_model("qwen3", **WIDE))) < 2e-5

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from torchfp8._conversion import classes, expert_lora, experts
-from torchfp8._conversion.roles import Role
 from torchfp8._nn.attention import PACKED, SEPARATE, MultiheadAttentionForward
 from torchfp8._nn.linear import (
     Conv1DForward,
@@ -24,8 +23,6 @@ class Adapter(NamedTuple):
     parameters: tuple[str, ...] = ("weight",)
     #: Whether they are stored as [in_features, out_features].
     transposed: bool = False
-    #: With BODY, their place in the model decides.
-    role: Role = Role.BODY
     #: Linear children that the FP8 forward multiplies by, though the class never calls them.
     children: tuple[str, ...] = ()
     #: Whether a subclass's own forward has its `F.linear` redirected.
@@ -61,36 +58,27 @@ def may_stack_weight(cls: type) -> bool:
     return adapter is not None and (adapter.forward is TitanForward or has_own_forward(cls))
 
 
-def converted_class(cls: type) -> type:
+def converted_class(cls: Any) -> type:
     if issubclass(cls, Converted):
         return cls
     if cls is nn.Linear:
         return Float8Linear
-    if (adapter := adapter_for(cls)) is None:
-        return _converted_experts(cls, experts.forward_for(cls))  # type: ignore[arg-type]
-    # It is asked each time, as the forward may be patched. `summary` says whether FP8 was reached.
-    return _converted_class(cls, adapter.redirects and has_own_forward(cls))  # type: ignore[arg-type]
-
-
-@cache
-def _converted_class(cls: type, redirects: bool) -> type:
-    base = _known_base(cls)
-    assert base is not None
-    bases: tuple[type, ...]
+    if (base := _known_base(cls)) is None:
+        expert_lora.notice_later_adapters()
+        return _with_bases(cls, (experts.forward_for(cls), cls))  # type: ignore[arg-type]
+    adapter = ADAPTERS[_full_name(base)]
     if cls is base:
-        bases = (ADAPTERS[_full_name(cls)].forward, cls)
-    else:
-        # The subclass comes first, so it keeps its forward and its `super()` leads to FP8.
-        bases = (cls, converted_class(base))
-        if redirects:
-            bases = (RedirectedForward, *bases)
-    return classes.subclass(cls, f"Float8{cls.__name__}", bases, blank_converted)
+        return _with_bases(cls, (adapter.forward, cls))
+    # The subclass comes first, so it keeps its forward and its `super()` leads to FP8.
+    bases = (cls, converted_class(base))
+    # It is asked each time, as the forward may be patched. `summary` says whether FP8 was reached.
+    redirects = adapter.redirects and has_own_forward(cls)
+    return _with_bases(cls, (RedirectedForward, *bases) if redirects else bases)
 
 
 @cache
-def _converted_experts(cls: type, forward: type[Converted]) -> type:
-    expert_lora.notice_later_adapters()
-    return classes.subclass(cls, f"Float8{cls.__name__}", (forward, cls), blank_converted)
+def _with_bases(cls: type, bases: tuple[type, ...]) -> type:
+    return classes.subclass(cls, f"Float8{cls.__name__}", bases, blank_converted)
 
 
 def blank_converted(original: type) -> object:

@@ -19,7 +19,7 @@ class Role(enum.Enum):
     #: Chooses each token's experts.
     ROUTER = "router"
     ADAPTER = "adapter"
-    #: A stack of experts' weights. The module's class declares it.
+    #: A stack of experts' weights.
     EXPERT = "expert"
     #: In a diffusion model, lies before or after the blocks.
     EMBEDDER = "embedder"
@@ -113,12 +113,8 @@ class Roles:
 
     def _last_linear(self, parts: list[str]) -> nn.Module | None:
         wrapper = self._unwrapped.get(".".join(parts))
-        layers = (
-            [x for x in wrapper.modules() if isinstance(x, nn.Linear)]
-            if wrapper is not None
-            else []
-        )
-        return next(reversed(layers), None)
+        inner = [] if wrapper is None else list(wrapper.modules())
+        return next((x for x in reversed(inner) if isinstance(x, nn.Linear)), None)
 
     def _names_router(self, parts: list[str]) -> bool:
         module, owner = (self._unwrapped.get(".".join(x)) for x in (parts, parts[:-1]))

@@ -59,10 +59,8 @@ class Site:
             weight = getattr(module, self.parameter, None)
             if isinstance(weight, Tensor) and not nn.parameter.is_lazy(weight):
                 return self._in_order(weight.shape)
-        if self.role is Role.EXPERT:
+        if self.role is Role.EXPERT or self.parameter != "weight":
             return self._in_order(max(self.stored_weights(), key=Tensor.numel).shape)
-        if self.parameter != "weight":
-            return tuple(max(self.stored_weights(), key=Tensor.numel).shape)
         sides = ("nf", "nx") if self.transposed else ("out_features", "in_features")
         return tuple(getattr(module, side) for side in sides)
 
@@ -119,7 +117,7 @@ def sites_of(module: nn.Module) -> list[Site]:
     names = [
         x for x in adapter.parameters if x == "weight" or module._parameters.get(x, x) is not None
     ]
-    return [Site(module, name, adapter.transposed, adapter.role) for name in names]
+    return [Site(module, name, adapter.transposed) for name in names]
 
 
 def converted_sites(model: nn.Module) -> list[tuple[Site, SiteState]]:

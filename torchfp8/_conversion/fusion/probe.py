@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchfp8._conversion import families
 from torchfp8._nn.patterns import Attention, DecoderLayer, Mlp, Pattern
 
 _WIDTH, _HEAD, _LENGTH = 64, 32, 5
@@ -26,10 +27,9 @@ def on_a_new_thread(work: Callable[[], Any]) -> Any:
         return pool.submit(work).result()
 
 
-def agrees(
-    module: Any, cls: Any, pattern: Pattern, fused: Forward, fuse_norms: Callable[[Any], None]
-) -> bool:
+def agrees(module: nn.Module, cls: Any, fused: Forward) -> bool:
     """Whether `fused` gives what the forward of `cls` gives, on something like `module`."""
+    pattern = families.pattern_of(cls)
 
     def compare() -> bool:
         generator = torch.Generator().manual_seed(0)
@@ -53,7 +53,6 @@ def agrees(
             return output, *torch.autograd.grad(output.sin().sum(), (x, *tiny.parameters()))
 
         expected = results(cls.forward)
-        fuse_norms(tiny)
         pairs = zip(results(fused), expected, strict=True)
         return all((a - b).norm() <= 1e-3 * b.norm() + 1e-3 for a, b in pairs)
 
@@ -74,7 +73,7 @@ def _arguments(cls: type, sample: Callable[..., Tensor]) -> dict[str, object]:
     }
 
 
-def _tiny(module: Any, cls: Any, pattern: Pattern) -> Any:
+def _tiny(module: Any, cls: Any, pattern: Pattern | None) -> Any:
     if isinstance(pattern, Attention):
         config = copy.deepcopy(module.config)
         vars(config).update(_SIZES, num_key_value_heads=2, _attn_implementation_internal="eager")
@@ -86,7 +85,7 @@ def _tiny(module: Any, cls: Any, pattern: Pattern) -> Any:
         for name in (*pattern.first, pattern.down):
             packs = pattern.packed and name != pattern.down
             tiny.add_module(name, nn.Linear(_WIDTH, _WIDTH * (1 + packs)))
-        setattr(tiny, pattern.activation, nn.SiLU())
+        setattr(tiny, pattern.activation, nn.functional.silu)
     elif isinstance(pattern, DecoderLayer):
         for name in filter(None, (*pattern.attention_norms, *pattern.mlp_norms)):
             tiny.add_module(name, nn.LayerNorm(_WIDTH))

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from torchfp8._conversion import classes, families
 from torchfp8._conversion.fusion import activations, mlps, trace
 from torchfp8._conversion.fusion.probe import on_a_new_thread
-from torchfp8._conversion.fusion.trace import Trace, operation_of
+from torchfp8._conversion.fusion.trace import Formula, Trace, operation_of
 from torchfp8._nn.patterns import (
     AfterRotation,
     Assumption,
@@ -28,7 +28,6 @@ from torchfp8._nn.patterns import (
 from torchfp8._tensor.float8_tensor import DTYPES
 
 _TORCH_NORMS = {nn.LayerNorm.forward: TorchNorm(True), nn.RMSNorm.forward: TorchNorm(False)}
-_NOT_IN_A_NORM = {"__call__", *trace.LAYERS}
 _ROPE = ("apply_rotary_pos_emb", "rotate_half")
 
 
@@ -122,50 +121,37 @@ def by_trace(module: nn.Module) -> Match | None:
     if (norm := _TORCH_NORMS.get(classes.original_class(module).forward)) is not None:
         return Match(norm, [trace.same_forward(module)])
     for path in trace.traces_of(module):
-        tested = (each for node, _ in path.conditions for each in trace.ancestors(node))
-        if any(operation_of(each) == "__call__" for each in tested):
-            continue
         conditions = [trace.same_outcome(*each) for each in path.conditions]
-        if found := mlps.from_trace(path, module) or _layer_norm(path, module):
+        if found := mlps.from_formula(path.formula, module) or _layer_norm(path.formula, module):
             return Match(found[0], [*path.assumptions, *found[1]], conditions)
         if written_out := _written_out_norm(path, module):
             return Match(written_out, path.assumptions, conditions)
     return None
 
 
-def _layer_norm(path: Trace, module: nn.Module) -> tuple[TorchNorm, list[Assumption]] | None:
+def _layer_norm(formula: Formula, module: nn.Module) -> tuple[TorchNorm, list[Assumption]] | None:
     """A subclass of `nn.LayerNorm` whose own forward makes the same call, as timm's does."""
-    call, names = path.output, ("normalized_shape", "weight", "bias", "eps")
-    effects = [node for node in path.graph.nodes if operation_of(node) in _NOT_IN_A_NORM]
-    if not isinstance(module, nn.LayerNorm) or call.target is not F.layer_norm or effects != [call]:
+    if not isinstance(module, nn.LayerNorm):
         return None
-    given = dict(zip(("input", *names), call.args, strict=False)) | call.kwargs
-    assumptions = []
-    for name in names:
-        argument, own = given[name], getattr(module, name)
-        if isinstance(argument, fx.Node):
-            if (argument.op, argument.target) != ("get_attr", name):
-                return None
-        elif isinstance(own, Tensor) or argument != own:
-            return None
-        else:
-            assumptions.append(trace.same_attribute(name, own))
-    return (TorchNorm(centered=True), assumptions) if given["input"].op == "placeholder" else None
+    own = {name: getattr(module, name) for name in ("normalized_shape", "bias", "eps", "weight")}
+    constants = {name: x for name, x in own.items() if not isinstance(x, Tensor)}
+    (_, shape), *keywords = ((name, constants.get(name, ("attribute", name))) for name in own)
+    if formula != ("layer_norm", ("input",), shape, *keywords):
+        return None
+    return TorchNorm(centered=True), [trace.same_attribute(*each) for each in constants.items()]
 
 
 def _written_out_norm(path: Trace, module: nn.Module) -> WrittenOutNorm | None:
-    if any(operation_of(node) in _NOT_IN_A_NORM for node in path.graph.nodes):
-        return None
-    formula = trace.ancestors(path.output)
-    names = {node.target for node in formula if node.op == "get_attr"}
-    operations = {operation_of(node) for node in formula if node.op.startswith("call")}
-    if len(names) != 1 or operations & trace.TESTS or not operations & {"mean", "sum"}:
+    nodes = trace.ancestors(path.output)
+    names = {node.target for node in nodes if node.op == "get_attr"}
+    operations = {operation_of(node) for node in nodes if node.op.startswith("call")}
+    if len(names) != 1 or operations - trace.ARITHMETIC or not operations & {"mean", "sum"}:
         return None
     weight = getattr(module, name := str(names.pop()))
     if not isinstance(weight, Tensor) or weight.dim() != 1 or weight.shape[0] == 0:
         return None
     width = weight.shape[0]
-    added = (arg for node in formula if operation_of(node) == "add" for arg in node.args)
+    added = (arg for node in nodes if operation_of(node) == "add" for arg in node.args)
     candidates = [
         WrittenOutNorm(name, epsilon, rounds_first, adds_one)
         for epsilon in added

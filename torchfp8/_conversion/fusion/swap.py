@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfp8._conversion import classes, experts, families
+from torchfp8._conversion import classes, experts
 from torchfp8._conversion.fusion import probe, recognition
 from torchfp8._conversion.fusion.mlps import is_idle
 from torchfp8._native import _C
@@ -50,17 +50,16 @@ def recognise(module: nn.Module, traces: bool) -> Match | None:
     if (match := recognition.by_table(module)) is None:
         return recognition.by_trace(module) if traces else None
     if cls.forward not in _verdicts:
-        row: Any = families.pattern_of(cls)
-        is_mlp = isinstance(row, Mlp)  # The probe gives it this activation.
-        probed = Match(row._replace(activation="silu") if is_mlp else match.pattern, [])
-        _verdicts[cls.forward] = probe.agrees(
-            module, cls, row, lambda tiny, *x, **kw: _run(tiny, cls, probed, x, kw), _fuse_norms
-        )
+        _verdicts[cls.forward] = probe.agrees(module, cls, _run_tiny)
     return match if _verdicts[cls.forward] else None
 
 
-def _fuse_norms(tiny: nn.Module) -> None:
+def _run_tiny(tiny: nn.Module, *args: object, **kwargs: object) -> object:
+    """The probe's instance as its row says, with its own norms fused."""
     fuse({x: match for x in tiny.children() if (match := recognise(x, traces=False))})
+    match = recognition.by_table(tiny)
+    assert match is not None
+    return _run(tiny, type(tiny), match, args, kwargs)
 
 
 def plan(model: nn.Module, in_fp8: Set[nn.Module], traces: bool, warnings: list[str]) -> Fusions:

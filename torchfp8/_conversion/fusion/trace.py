@@ -10,8 +10,7 @@ import itertools
 import math
 import types
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -20,19 +19,18 @@ from torch import Tensor, fx, nn
 from torchfp8._conversion import classes
 from torchfp8._nn.patterns import Assumption
 
-# The operations that a trace may hold, as functions or as methods.
+# What a written-out norm may hold, as functions or as methods.
 ARITHMETIC = {
     *("add", "mul", "truediv", "div", "pow", "square", "sqrt", "rsqrt", "reciprocal"),
     *("mean", "sum", "to", "type", "type_as", "float"),
+    *("getattr", "getitem", "size", "dim", "numel", "len"),
 }
-# A written-out norm has none of these.
-LAYERS = {"silu", "gelu", "relu", "chunk", "layer_norm"}
-METADATA = {"getattr", "getitem", "size", "dim", "numel", "len"}
-TESTS = {
+# What a trace may hold: also layers' functions, and tests.
+_OPERATIONS = ARITHMETIC | {
+    *("silu", "gelu", "relu", "chunk", "layer_norm"),
     *("eq", "ne", "lt", "le", "gt", "ge", "mod", "invert", "isinstance", "all", "any"),
     *("isnan", "isinf", "isfinite", "is_contiguous", "is_floating_point"),
 }
-_OPERATIONS = ARITHMETIC | LAYERS | METADATA | TESTS
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cuda")
 _NAMESPACES = (torch, nn, F, math)
 _ADMITTED = [
@@ -42,49 +40,45 @@ _ADMITTED = [
 _CONSTANTS = (bool, int, float, str, types.NoneType, torch.dtype)
 # Past these, a forward is no norm or MLP.
 _MOST_NODES, _MOST_CONDITIONS = 96, 5
+_DEFAULT_KEYWORDS = (("inplace", False), ("approximate", "none"))
+
+#: What a node computes, as nested tuples that a `match` statement can take apart: a constant,
+#: `("input",)`, `("attribute", name)`, `("call", child, argument, position in the forward)`, or
+#: `(operation, *arguments, *keywords)`. Keywords are `(name, value)`, in the order of their names.
+Formula = Any
 
 
 class _Refused(BaseException):
     """The forward does something that a trace cannot show. No `except Exception` catches this."""
 
 
-@dataclass
-class Trace:
-    """One path through a forward of one tensor. A child's call is the method `__call__`."""
+class Trace(NamedTuple):
+    """One path through a forward of one tensor. Each call of a child is part of its formula."""
 
-    graph: fx.Graph = field(default_factory=fx.Graph)
-    output: Any = None
+    output: fx.Node
+    formula: Formula
     #: The asserts and branches on the way, with their outcomes.
-    conditions: list[tuple[fx.Node, bool]] = field(default_factory=list)
-    assumptions: list[Assumption] = field(default_factory=list)
+    conditions: list[tuple[fx.Node, bool]]
+    assumptions: list[Assumption]
 
 
 def traces_of(module: nn.Module, answers: Sequence[bool] = ()) -> Iterator[Trace]:
     """Each path that ends in a tensor. `answers` are the outcomes of the first conditions."""
     tracer = _Tracer(module, answers)
     try:
-        result = _StandIn(tracer).forward(tracer.create_proxy("placeholder", "x", (), {}))
-        if isinstance(result, fx.Proxy) and not tracer.has_written():
-            tracer.trace.output = result.node
-            yield tracer.trace
+        output = tracer.stand_in.forward(tracer.create_proxy("placeholder", "x", (), {})).node
+        # A call whose result is dropped is made for its side effect.
+        if tracer.calls <= ancestors(output) and not tracer.has_written():
+            yield Trace(output, tracer.formulas[output], tracer.conditions, tracer.assumptions)
     except (_Refused, Exception):  # Whatever the forward raises, this path has no formula.
         pass
-    outcomes = [outcome for _, outcome in tracer.trace.conditions]
+    outcomes = [outcome for _, outcome in tracer.conditions]
     for index in range(len(answers), len(outcomes)):
         yield from traces_of(module, [*outcomes[:index], False])
 
 
 def operation_of(node: fx.Node) -> str:
     return node.target if isinstance(node.target, str) else node.target.__name__
-
-
-def called(node: object) -> tuple[str | None, Any]:
-    """The child that `node` calls with one argument, and that argument."""
-    if isinstance(node, fx.Node) and node.target == "__call__" and not node.kwargs:
-        child, *arguments = node.args
-        if len(arguments) == 1 and isinstance(child, fx.Node) and child.op == "get_attr":
-            return str(child.target), arguments[0]
-    return None, None
 
 
 def ancestors(node: fx.Node) -> set[fx.Node]:
@@ -138,7 +132,7 @@ class _Proxy(fx.Proxy):
         if name in _OPERATIONS:
             return lambda *args, **kw: tracer.create_proxy("call_method", name, (self, *args), kw)
         if name not in _PROPERTIES:
-            value = _read_of_child(tracer, self.node, name)
+            value = tracer.read_of_child(self.node, name)
             if not isinstance(value, Tensor):
                 return value
         return tracer.create_proxy("call_function", getattr, (self, name), {})
@@ -151,26 +145,48 @@ class _Proxy(fx.Proxy):
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
     def __init__(self, module: nn.Module, answers: Sequence[bool]) -> None:
-        self.trace, self.module, self._answers = Trace(), module, iter(answers)
+        super().__init__(fx.Graph())
+        self.module, self.stand_in = module, _StandIn(self._read_attribute)
+        self.formulas: dict[fx.Node, Formula] = {}
+        self.calls: set[fx.Node] = set()  # Of children.
+        self.conditions: list[tuple[fx.Node, bool]] = []
+        self.assumptions: list[Assumption] = []
+        self._answers = iter(answers)
         self._globals: list[_Globals] = []
         self._cells: list[tuple[types.CellType, object]] = []
-        super().__init__(self.trace.graph)
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
-        if node.op.startswith("call") and operation_of(node) not in (*_OPERATIONS, "__call__"):
+        if len(self.formulas) == _MOST_NODES or "out" in node.kwargs or node.kwargs.get("inplace"):
             raise _Refused
-        if len(self.graph.nodes) > _MOST_NODES or "out" in node.kwargs:
-            raise _Refused
+        self.formulas[node] = self._formula_of(node)
         return _Proxy(node, self)
+
+    def _formula_of(self, node: fx.Node) -> Formula:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.formulas.__getitem__)
+        keywords = sorted(x for x in kwargs.items() if x not in _DEFAULT_KEYWORDS)
+        match node.op, operation_of(node), args:
+            case "placeholder", _, _:
+                return ("input",)
+            case "get_attr", name, _:
+                return ("attribute", name)
+            case _, "__call__", (("attribute", child), argument) if not kwargs:
+                self.calls.add(node)
+                return ("call", child, argument, len(self.calls))
+            case _, operation, () if operation in _OPERATIONS and "input" in kwargs:
+                return (operation, kwargs["input"], *(x for x in keywords if x[0] != "input"))
+            case _, operation, _ if operation in _OPERATIONS:
+                return (operation, *args, *keywords)
+        raise _Refused
 
     def create_arg(self, a: Any) -> Any:
         return a if a is Tensor else super().create_arg(a)
 
     def to_bool(self, obj: fx.Proxy) -> bool:
-        if len(self.trace.conditions) == _MOST_CONDITIONS:
+        # Each call makes these tests anew, and must not run a child twice.
+        if len(self.conditions) == _MOST_CONDITIONS or self.calls & ancestors(obj.node):
             raise _Refused
-        self.trace.conditions.append((obj.node, next(self._answers, True)))
-        return self.trace.conditions[-1][1]
+        self.conditions.append((obj.node, next(self._answers, True)))
+        return self.conditions[-1][1]
 
     def has_written(self) -> bool:
         """Whether the forward assigned to a global, or to a variable of a closure."""
@@ -181,11 +197,11 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
     def read(self, look_up: Callable[[], object]) -> Any:
         """What the forward gets in place of a value from outside the module."""
         value = look_up()
-        self.trace.assumptions.append(lambda _: look_up() is value)
+        self.assumptions.append(lambda _: look_up() is value)
         if isinstance(value, _CONSTANTS) or any(value is each for each in _ADMITTED):
             return value
         if any(value is each for each in _NAMESPACES):
-            return _Namespace(self, value)
+            return _StandIn(lambda name: self.read(lambda: getattr(value, name)))
         if isinstance(value, types.FunctionType):
             return self.confined(value)
         raise _Refused
@@ -205,6 +221,43 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         copy.__kwdefaults__ = function.__kwdefaults__
         return copy
 
+    def _read_attribute(self, name: str) -> object:
+        module, assumptions = self.module, self.assumptions
+        member = inspect.getattr_static(classes.original_class(module), name, None)
+        # A forward on the instance wraps the class's, or else is never fused.
+        is_overridden = name != "forward" and name in vars(module)
+        if isinstance(member, types.FunctionType) and not is_overridden:
+            same = same_forward(module) if name == "forward" else same_method(module, name)
+            assumptions.append(same)
+            return types.MethodType(self.confined(member), self.stand_in)
+        if not isinstance(member, _CONSTANTS):
+            raise _Refused
+        value = getattr(module, name)
+        if isinstance(value, Tensor) or callable(value):
+            assumptions.append(lambda module: getattr(module, name, None) is not None)
+            return self.create_proxy("get_attr", name, (), {})  # Looked up anew in each call.
+        is_shape = type(value) is tuple and all(type(side) is int for side in value)
+        if not (is_shape or isinstance(value, _CONSTANTS)):
+            raise _Refused
+        assumptions.append(same_attribute(name, value))
+        return value
+
+    def read_of_child(self, child: fx.Node, name: str) -> object:
+        """A constant or a tensor that a submodule holds, such as `in_features` or `bias`."""
+
+        def look_up(module: nn.Module) -> object:
+            holder = getattr(module, str(child.target), None)
+            return getattr(holder, name, _Refused) if isinstance(holder, nn.Module) else _Refused
+
+        value = look_up(self.module) if child.op == "get_attr" else _Refused
+        if isinstance(value, Tensor):
+            self.assumptions.append(lambda module: isinstance(look_up(module), Tensor))
+        elif isinstance(value, _CONSTANTS):
+            self.assumptions.append(lambda module: look_up(module) is value)
+        else:
+            raise _Refused
+        return value
+
 
 class _Globals(dict[str, object]):
     def __init__(self, tracer: _Tracer, real: dict[str, object]) -> None:
@@ -219,58 +272,17 @@ class _Globals(dict[str, object]):
         return self._tracer.read(lambda: real.get(name, _Refused))
 
 
-class _Namespace:
-    def __init__(self, tracer: _Tracer, real: object) -> None:
-        vars(self)["_read"] = lambda name: tracer.read(lambda: getattr(real, name))
+class _StandIn:
+    """For the module, or for a namespace such as `torch`."""
+
+    def __init__(self, read: Callable[[str], object]) -> None:
+        vars(self)["_read"] = read
 
     def __getattr__(self, name: str) -> Any:
         return self._read(name)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise _Refused
-
-
-class _StandIn(_Namespace):
-    def __init__(self, tracer: _Tracer) -> None:
-        vars(self)["_read"] = lambda name: _read_attribute(tracer, self, name)
-
-
-def _read_attribute(tracer: _Tracer, stand_in: _StandIn, name: str) -> object:
-    module, assumptions = tracer.module, tracer.trace.assumptions
-    member = inspect.getattr_static(classes.original_class(module), name, None)
-    if isinstance(member, types.FunctionType) and (name == "forward" or name not in vars(module)):
-        # A forward on the instance wraps the class's, or else is never fused.
-        same = same_forward(module) if name == "forward" else same_method(module, name)
-        assumptions.append(same)
-        return types.MethodType(tracer.confined(member), stand_in)
-    if not isinstance(member, _CONSTANTS):
-        raise _Refused
-    value = getattr(module, name)
-    if isinstance(value, Tensor) or callable(value):
-        assumptions.append(lambda module: getattr(module, name, None) is not None)
-        return tracer.create_proxy("get_attr", name, (), {})  # Looked up anew in each call.
-    is_shape = type(value) is tuple and all(type(side) is int for side in value)
-    if not (is_shape or isinstance(value, _CONSTANTS)):
-        raise _Refused
-    assumptions.append(same_attribute(name, value))
-    return value
-
-
-def _read_of_child(tracer: _Tracer, child: fx.Node, name: str) -> object:
-    """A constant or a tensor that a submodule holds, such as `in_features` or `bias`."""
-
-    def look_up(module: nn.Module) -> object:
-        holder = getattr(module, str(child.target), None)
-        return getattr(holder, name, _Refused) if isinstance(holder, nn.Module) else _Refused
-
-    value = look_up(tracer.module) if child.op == "get_attr" else _Refused
-    if isinstance(value, Tensor):
-        tracer.trace.assumptions.append(lambda module: isinstance(look_up(module), Tensor))
-    elif isinstance(value, _CONSTANTS):
-        tracer.trace.assumptions.append(lambda module: look_up(module) is value)
-    else:
-        raise _Refused
-    return value
 
 
 def _compares_identity(code: types.CodeType) -> bool:
