@@ -169,6 +169,15 @@ class ReadsItsDevicesName(Mlp):
         return self.down(hidden * 0.5 if f"{x.device}" == "cpu" else hidden)
 
 
+class CatchesEverything(Mlp):
+    def forward(self, x):
+        hidden = F.silu(self.gate(x)) * self.up(x)
+        try:
+            return self.down(hidden.clamp(max=7))
+        except:  # noqa: E722
+            return self.down(hidden)
+
+
 class ImportsItsLog(Mlp):
     def forward(self, x):
         from test_recognition import LOG
@@ -252,6 +261,7 @@ class StaysNarrow(WrittenOutNorm):
         ComparesIdentityInside,
         LooksInASet,
         ReadsItsDevicesName,
+        CatchesEverything,
         ImportsItsLog,
         HalvesTwoCalls,
         GatesItself,

@@ -211,7 +211,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         if len(self._globals) > _MOST_NODES or not all(isinstance(x, _CONSTANTS) for x in defaults):
             raise _Refused
-        if _compares_identity(function.__code__):
+        if _hides_a_branch(function.__code__):
             raise _Refused
         self._globals.append(namespace := _Globals(self, function.__globals__))
         held = [self.read(lambda c=c: c.cell_contents) for c in function.__closure__ or ()]  # type: ignore[misc]
@@ -285,13 +285,17 @@ class _StandIn:
         raise _Refused
 
 
-def _compares_identity(code: types.CodeType) -> bool:
-    """No proxy can intercept `is`, so it would answer False. Only `is None` is right that way."""
-    inner = (x for x in code.co_consts if isinstance(x, types.CodeType))
-    return any(map(_compares_identity, inner)) or any(
-        test.opname == "IS_OP" and (operand.opname, operand.argval) != ("LOAD_CONST", None)
-        for operand, test in itertools.pairwise(dis.get_instructions(code))
-    )
+def _hides_a_branch(code: types.CodeType) -> bool:
+    """Whether the code may go one way on proxies and another on tensors, and leave no condition."""
+    for first, second in itertools.pairwise(dis.get_instructions(code)):
+        # No proxy can intercept `is`, so it would answer False. Only `is None` is right that way.
+        if second.opname == "IS_OP" and (first.opname, first.argval) != ("LOAD_CONST", None):
+            return True
+        # A bare `except` would catch `_Refused`. Python 3.10 starts one with a jump to two pops.
+        is_old_handler = first.opname == "POP_TOP" and first.is_jump_target
+        if second.opname == "POP_TOP" and (first.opname == "PUSH_EXC_INFO" or is_old_handler):
+            return True
+    return any(_hides_a_branch(x) for x in code.co_consts if isinstance(x, types.CodeType))
 
 
 def same_forward(module: nn.Module) -> Assumption:
