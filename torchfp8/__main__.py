@@ -8,9 +8,10 @@ from importlib import metadata
 
 import torch
 
-from torchfp8._diagnostics import self_check as _selfcheck
+from torchfp8._diagnostics import self_check
+from torchfp8._diagnostics.table import format_table
 from torchfp8._native import _C, BUILD
-from torchfp8._recipe import GEMM_NAMES, PRESETS
+from torchfp8._recipe import GEMM_NAMES, PRESETS, Recipe
 
 
 def _version() -> str:
@@ -42,18 +43,12 @@ def _describe(device: torch.device) -> None:
         print(f"{name:12}{value}")
 
 
-def _print_routes(device: torch.device) -> None:
-    rows: list[tuple[str, ...]] = [("Recipe", *GEMM_NAMES)]
-    for name, recipe in PRESETS.items():
-        gemms = (getattr(recipe, gemm) for gemm in GEMM_NAMES)
-        routes = (_C.route(str(device), g.a.text, g.b.text) if g else "not FP8" for g in gemms)
-        rows.append((name, *routes))
-    print()
-    for row in rows:
-        print("".join(f"{cell:20}" for cell in row).rstrip())
+def _routes(device: torch.device, recipe: Recipe) -> list[str]:
+    gemms = (getattr(recipe, name) for name in GEMM_NAMES)
+    return [_C.route(str(device), x.a.text, x.b.text) if x else "not FP8" for x in gemms]
 
 
-def _count_failures(title: str, checks: Iterable[_selfcheck.Check]) -> int:
+def _count_failures(title: str, checks: Iterable[self_check.Check]) -> int:
     print(f"\n{title}")
     failures = 0
     for check in checks:
@@ -78,12 +73,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     device = torch.device(arguments.device)
     _describe(device)
-    _print_routes(device)
-    failures = _count_failures("Against nn.Linear", _selfcheck.against_torch(device))
+    rows = ((name, *_routes(device, recipe)) for name, recipe in PRESETS.items())
+    print("\n" + format_table(("Recipe", *GEMM_NAMES), rows))
+    failures = _count_failures("Against nn.Linear", self_check.against_torch(device))
     title = "Against the CPU"
     if device.type == "cpu":
         title += " (itself, so this shows only that each operator runs and repeats)"
-    failures += _count_failures(title, _selfcheck.against_cpu(device))
+    failures += _count_failures(title, self_check.against_cpu(device))
     print(f"\nFailed checks: {failures}" if failures else "\nAll checks passed.")
     return int(failures > 0)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from torchfp8.__main__ import main
-from torchfp8._diagnostics import self_check as _selfcheck
+from torchfp8._diagnostics import self_check
 from torchfp8._recipe import PRESETS
 
 
@@ -32,7 +32,7 @@ def ours(names):
 
 
 def test_the_checks_run_every_operator(device):
-    direct = list(_selfcheck.against_cpu(torch.device(device)))
+    direct = list(self_check.against_cpu(torch.device(device)))
     layers = [check for check in direct if check.name.startswith("linear")]
     # A layer would hide a kernel's own fault, so only composite operators may be reached by one.
     called = operators_run_by(check for check in direct if check not in layers)
@@ -40,7 +40,7 @@ def test_the_checks_run_every_operator(device):
     assert "torchfp8::quantize" in kernels
     assert kernels - called == set()
 
-    mlp = [check for check in _selfcheck.against_torch(torch.device(device)) if "mlp" in check.name]
+    mlp = [check for check in self_check.against_torch(torch.device(device)) if "mlp" in check.name]
     called |= operators_run_by([*layers, mlp[0]])
     # These have no kernel and no backward of their own.
     plain = "_share_after_backward _to_payload _cut_payload _from_payloads _write_stored"
@@ -69,11 +69,11 @@ def test_a_mismatch_fails_and_later_checks_still_run(
         return [torch.ones(2)] * 2
 
     checks = [
-        _selfcheck.Check("faulty", actual, expected, tolerance),
-        _selfcheck.Check("sound", expected, expected, tolerance),
+        self_check.Check("faulty", actual, expected, tolerance),
+        self_check.Check("sound", expected, expected, tolerance),
     ]
-    monkeypatch.setattr(_selfcheck, "against_torch", lambda device: [])
-    monkeypatch.setattr(_selfcheck, "against_cpu", lambda device: checks)
+    monkeypatch.setattr(self_check, "against_torch", lambda device: [])
+    monkeypatch.setattr(self_check, "against_cpu", lambda device: checks)
     assert main(["--device", "cpu"]) == 1
     report = capsys.readouterr().out
     assert f"FAILED  {finding}" in report

@@ -15,7 +15,7 @@ from torchfp8._nn.block import Norm, block
 from torchfp8._nn.grouped import grouped_linear
 from torchfp8._nn.linear import Float8Linear
 from torchfp8._recipe import PRESETS, Recipe, fp8_gemms
-from torchfp8._scaling import Scaling, transposed
+from torchfp8._scaling import transposed
 from torchfp8._state.history import OPERANDS, AmaxState
 from torchfp8._tensor.float8_tensor import Float8Tensor
 from torchfp8._tensor.matmul import scaled_mm
@@ -40,10 +40,15 @@ PRODUCER_TOLERANCE = 1e-2
 SUM_TOLERANCE = 1e-5
 # Each group's end: an idle one, a single row, more than a band of 128, and spare rows.
 GROUP_ENDS = (0, 1, 150, 150, 190)
+GROUPS = len(GROUP_ENDS)
 GROUPED_RECIPES = ("rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8")
 REPORTS = ("tensor", "lines")
+GEMMS = [gemm for recipe in PRESETS.values() for _, gemm in fp8_gemms(recipe)]
+SCALINGS = list(dict.fromkeys(scaling for gemm in GEMMS for scaling in (gemm.a, gemm.b)))
 
 Results = Iterable[Tensor]
+# Takes an input of one of DTYPES and SHAPES, on the device to check.
+Case = Callable[[Tensor], Results]
 
 
 @dataclass(frozen=True)
@@ -67,15 +72,14 @@ class Check:
 
 
 def against_cpu(device: torch.device) -> Iterator[Check]:
-    def check(name: str, run: Callable[[torch.device], Results], tolerance: float = 0) -> Check:
-        return Check(name, partial(run, device), partial(run, CPU), tolerance)
+    def check(name: str, case: Case, tolerance: float = 0) -> Check:
+        return Check(name, partial(_run, case, device), partial(_run, case, CPU), tolerance)
 
     yield check("amax", _amax)
     yield check("scale", _scale)
     yield check("cast", _cast)
     yield check("quantize", _quantize)
     yield check("quantize, by-products", _quantize_by_products, SUM_TOLERANCE)
-    yield check("cast ahead", _cast_ahead)
     yield check("transpose", _transpose)
     yield check("dequantize", _dequantize)
     yield check("stochastic rounding", _round_again)
@@ -83,11 +87,9 @@ def against_cpu(device: torch.device) -> Iterator[Check]:
     yield check("norm", _norm, PRODUCER_TOLERANCE)
     yield check("rope", _rope, PRODUCER_TOLERANCE)
     yield check("activation", _activation, PRODUCER_TOLERANCE)
-    yield check("norm, autograd", _norm_with_autograd, PRODUCER_TOLERANCE)
-    yield check("activation, autograd", _activation_with_autograd, PRODUCER_TOLERANCE)
     yield check("cross entropy", partial(_cross_entropy, None), PRODUCER_TOLERANCE)
     # A logit that rounds the other way can move its gradient by a whole FP8 step.
-    yield check("cross entropy, FP8", partial(_cross_entropy, PRESETS["rowwise"]), FP8_TOLERANCE)
+    yield check("cross entropy, FP8", partial(_cross_entropy, "rowwise"), FP8_TOLERANCE)
     for name, recipe in PRESETS.items():
         yield check(f"scaled_mm {name}", partial(_scaled_mm, recipe), GEMM_TOLERANCE)
     for name, recipe in PRESETS.items():
@@ -101,15 +103,21 @@ def against_cpu(device: torch.device) -> Iterator[Check]:
 
 
 def against_torch(device: torch.device) -> Iterator[Check]:
-    for name, recipe in PRESETS.items():
-        actual, expected = partial(_train, recipe, device), partial(_train, None, CPU)
-        yield Check(f"linear {name}", actual, expected, FP8_TOLERANCE)
-    for name in GROUPED_RECIPES:
-        actual, expected = partial(_experts, PRESETS[name], device), partial(_experts, None, CPU)
-        yield Check(f"grouped_linear {name}", actual, expected, FP8_TOLERANCE)
-    for name, recipe in PRESETS.items():
-        actual, expected = partial(_mlp, recipe, device), partial(_mlp, None, CPU)
-        yield Check(f"mlp {name}", actual, expected, MLP_TOLERANCE)
+    for layer, case, names, tolerance in (
+        ("linear", _train, PRESETS, FP8_TOLERANCE),
+        ("grouped_linear", _experts, GROUPED_RECIPES, FP8_TOLERANCE),
+        ("mlp", _mlp, PRESETS, MLP_TOLERANCE),
+    ):
+        expected = partial(_run, partial(case, None), CPU, torch.float32)
+        for name in names:
+            actual = partial(_run, partial(case, PRESETS[name]), device)
+            yield Check(f"{layer} {name}", actual, expected, tolerance)
+
+
+def _run(case: Case, device: torch.device, widened_to: torch.dtype | None = None) -> Results:
+    for dtype, shape in itertools.product(DTYPES, SHAPES):
+        x = _sample(torch.empty(0, dtype=dtype, device=device), *shape)
+        yield from case(x.to(widened_to))
 
 
 def _bytes(x: Tensor) -> Tensor:
@@ -132,117 +140,104 @@ def _with_gradients(output: Tensor, *leaves: Tensor) -> Results:
     yield from torch.autograd.grad(output, leaves, _sample(output, *output.shape))
 
 
-def _inputs(device: torch.device) -> Iterator[Tensor]:
-    for dtype, shape in itertools.product(DTYPES, SHAPES):
-        yield _sample(torch.empty(0, dtype=dtype, device=device), *shape)
+def _offsets(like: Tensor) -> Tensor:
+    return torch.tensor(GROUP_ENDS, dtype=torch.int32, device=like.device)
 
 
-def _operands(device: torch.device) -> Iterator[tuple[Tensor, Scaling]]:
-    gemms = (gemm for recipe in PRESETS.values() for _, gemm in fp8_gemms(recipe))
-    scalings = dict.fromkeys(scaling for gemm in gemms for scaling in (gemm.a, gemm.b))
-    return itertools.product(_inputs(device), scalings)
+def _amax(x: Tensor) -> Results:
+    for scaling in SCALINGS:
+        yield from (ops.amax(x, scaling.tile), ops.amax(x.t(), scaling.tile))
+    stack = [x[:128], x[-128:]]
+    yield from (ops._line_amax(x), ops._stack_line_amax(stack))
+    yield ops._stack_amax_candidates(stack).max()
 
 
-def _amax(device: torch.device) -> Results:
-    for x, scaling in _operands(device):
-        yield ops.amax(x, scaling.tile)
-        yield ops.amax(x.t(), scaling.tile)
-    for x in _inputs(device):
-        stack = [x[:128], x[-128:]]
-        yield from (ops._line_amax(x), ops._stack_line_amax(stack))
-        yield ops._stack_amax_candidates(stack).max()
-
-
-def _scale(device: torch.device) -> Results:
-    for x, scaling in _operands(device):
+def _scale(x: Tensor) -> Results:
+    for scaling in SCALINGS:
         yield from ops.scale(x.float().abs(), scaling.text)
 
 
-def _cast(device: torch.device) -> Results:
-    for x, scaling in _operands(device):
+def _cast(x: Tensor) -> Results:
+    for scaling in SCALINGS:
         _, multiplier = ops.scale(ops.amax(x, scaling.tile), scaling.text)
         yield ops.cast(x, multiplier * 2, scaling.text)  # The largest values saturate.
 
 
-def _quantize(device: torch.device) -> Results:
-    for x, scaling in _operands(device):
+def _quantize(x: Tensor) -> Results:
+    for scaling in SCALINGS:
         rows, _, columns, *_ = ops.quantize(x, scaling.text, scaling.text)
         yield from (rows, columns)
         yield from ops._stack_quantize([x[:128], x[-128:] * 2], scaling.text, scaling.text)[:3:2]
         yield from (quantize(x, either).scale for either in (scaling, transposed(scaling)))
-
-
-def _quantize_by_products(device: torch.device) -> Results:
-    for x, scaling in _operands(device):
-        *_, block_amax, sums = ops.quantize(x, scaling.text, block_amax=True, column_sums=True)
-        yield from (block_amax.max(), sums.sum(0))
-
-
-def _cast_ahead(device: torch.device) -> Results:
-    for x, recipe in itertools.product(_inputs(device), PRESETS.values()):
+    for recipe in PRESETS.values():
         texts = casts_for(recipe.text).input.texts
         rows, _, columns, *_ = ops._cast_ahead([x], *texts, INPUT, None, None)
         yield from (cast for cast in (rows, columns) if cast is not None)
 
 
-def _transpose(device: torch.device) -> Results:
-    for x, scaling in _operands(device):
+def _quantize_by_products(x: Tensor) -> Results:
+    for scaling in SCALINGS:
+        *_, block_amax, sums = ops.quantize(x, scaling.text, block_amax=True, column_sums=True)
+        yield from (block_amax.max(), sums.sum(0))
+
+
+def _transpose(x: Tensor) -> Results:
+    for scaling in SCALINGS:
         if scaling.tile[0] != 1:
             yield from ops._transpose(*ops.quantize(x, scaling.text)[:2], scaling.text)
 
 
-def _dequantize(device: torch.device) -> Results:
-    for x, scaling in _operands(device):
+def _dequantize(x: Tensor) -> Results:
+    for scaling in SCALINGS:
         cast = quantize(x, scaling)
         yield from (cast.dequantize(), Float8Tensor(cast.qdata, cast.scale, scaling).dequantize())
 
 
-def _round_again(device: torch.device) -> Results:
-    for x, scaling in _operands(device):
+def _round_again(x: Tensor) -> Results:
+    for scaling in SCALINGS:
         _, scale = ops._round_weight(x, scaling.text)
         yield ops._round_weight(x, scaling.text, scale)[0]
 
 
-def _history(device: torch.device) -> Results:
-    state = AmaxState(length=4, device=device)
-    for index, x in enumerate(_inputs(device)):
+def _history(x: Tensor) -> Results:
+    state = AmaxState(length=4, device=x.device)
+    for index in range(6):
         step = ops._advance_history(state.history, state.seen, state.pending, index % 2 == 0, 1.0)
         amaxes = (ops._amax_candidates(x[index + operand]) for operand in range(len(OPERANDS)))
         ops._record_amax(state.pending, step, *amaxes)
         yield from (step, state.settled_history())
 
 
-def _reported(amaxes: Tensor, report: str) -> Tensor:
-    """Each device splits a tensor among its candidates in its own way."""
-    return amaxes.max() if report == "tensor" else amaxes
-
-
-def _norm(device: torch.device) -> Results:
-    for x, centered, report in itertools.product(_inputs(device), (False, True), REPORTS):
-        x = x[:, : x.shape[1] - x.shape[1] % _C.NORM_WIDTH_MULTIPLE]
-        weight, bias = _sample(x, 2, x.shape[1])
+def _norm(x: Tensor) -> Results:
+    x = x[:, : x.shape[1] - x.shape[1] % _C.NORM_WIDTH_MULTIPLE]
+    weight, bias = _sample(x, 2, x.shape[1])
+    for centered, report in itertools.product((False, True), REPORTS):
         y, statistics, amaxes = ops._norm_forward(x, weight, bias, 1e-5, centered, x.dtype, report)
-        yield from (y, _reported(amaxes, report))
+        # Each device splits a tensor among its candidates in its own way.
+        yield from (y, amaxes.max() if report == "tensor" else amaxes)
         yield from ops._norm_backward(x.flip(0), x, weight, statistics, centered, True, True, x)
         text = f"e4m3/{'0x0' if report == 'tensor' else '1x128'}/pow2"
         amax = amaxes if report == "tensor" else None
         cast = ops._norm_quantize(x, statistics, weight, bias, x.dtype, text, centered, amax)
         yield ops._dequantize(*cast, text, torch.float32)
+    norm = Norm(weight.requires_grad_(), None, 1e-5, False, x.dtype)
+    [y] = block(x.requires_grad_(), norm, residual=x)
+    yield from _with_gradients(y, x, weight)
 
 
-def _rope(device: torch.device) -> Results:
-    for x, norms in itertools.product(_inputs(device), (0, 2)):
+def _rope(x: Tensor) -> Results:
+    for norms in (0, 2):
         packed, (cos, sin) = _sample(x, 2, 37, 9 * 48), _sample(x, 2, 1, 37, 32)
         leaves = [each.requires_grad_() for each in (packed, *_sample(x, norms, 48))]
         heads = ops._rope([packed], 48, 5, 2, cos, sin, leaves[1:], 1e-5)
         yield from _with_gradients(torch.cat(heads, 2), *leaves)
 
 
-def _activation(device: torch.device) -> Results:
+def _activation(gate: Tensor) -> Results:
     """Casts are compared as values: a device's own exp can move a code by one step."""
     kinds = {"silu": "e4m3/0x0/none", "gelu": "e4m3/1x0/pow2", "gelu_tanh": "e4m3/1x128/pow2"}
-    for gate, (name, scaling) in itertools.product(_inputs(device), kinds.items()):
-        up, grad = _sample(gate, 2, *gate.shape)
+    up, grad = _sample(gate, 2, *gate.shape)
+    for name, scaling in kinds.items():
         forms = f"values rows={scaling} columns={scaling}"
         results = ops._activation_forward(gate, up, name, forms, True)
         results[5:] = ops._activation_backward(grad, *results[5:], name, False, *[forms] * 3)
@@ -251,38 +246,25 @@ def _activation(device: torch.device) -> Results:
             yield values
             for cast in (casts[:2], casts[2:]):
                 yield ops._dequantize(*cast, scaling, torch.float32)
+    packed = gate.requires_grad_()  # Gate and up, side by side.
+    hidden, _ = ops._activation(packed, None, "silu", True, False, "none")
+    yield from _with_gradients(hidden, packed)
 
 
-def _norm_with_autograd(device: torch.device) -> Results:
-    for x in _inputs(device):
-        x = x[:, : SHAPES[0][1]].requires_grad_()
-        weight = _sample(x, x.shape[1]).requires_grad_()
-        [y] = block(x, Norm(weight, None, 1e-5, False, x.dtype), residual=x)
-        yield from _with_gradients(y, x, weight)
-
-
-def _activation_with_autograd(device: torch.device) -> Results:
-    for x in _inputs(device):  # Gate and up, side by side.
-        hidden, _ = ops._activation(x.requires_grad_(), None, "silu", True, False, "none")
-        yield from _with_gradients(hidden, x)
-
-
-def _cross_entropy(recipe: Recipe | None, device: torch.device) -> Results:
-    text = None if recipe is None else recipe.text
-    for x, (softcap, chunk) in itertools.product(_inputs(device), ((None, 0), (2.0, LOSS_CHUNK))):
-        weight, bias = _sample(x, CLASSES, x.shape[1]) / 16, _sample(x, CLASSES)
-        hidden = x.detach()
-        leaves = [each.requires_grad_() for each in (hidden, weight, bias)]
-        labels = torch.arange(len(x), device=device) % CLASSES
+def _cross_entropy(recipe: str | None, x: Tensor) -> Results:
+    weight, bias = _sample(x, CLASSES, x.shape[1]) / 16, _sample(x, CLASSES)
+    leaves = [each.requires_grad_() for each in (x, weight, bias)]
+    labels = torch.arange(len(x), device=x.device) % CLASSES
+    for softcap, chunk in ((None, 0), (2.0, LOSS_CHUNK)):
         loss = ops._linear_cross_entropy(
-            hidden, weight, labels, bias, ignore_index=1, softcap=softcap, recipe=text, chunk=chunk
+            x, weight, labels, bias, ignore_index=1, softcap=softcap, recipe=recipe, chunk=chunk
         )
         yield loss.detach()
         yield from torch.autograd.grad(loss, leaves)
 
 
-def _scaled_mm(recipe: Recipe, device: torch.device) -> Results:
-    for x, (_, gemm) in itertools.product(_inputs(device), fp8_gemms(recipe)):
+def _scaled_mm(recipe: Recipe, x: Tensor) -> Results:
+    for _, gemm in fp8_gemms(recipe):
         a, b = quantize(x, gemm.a), quantize(_sample(x, OUT_FEATURES, x.shape[1]), gemm.b)
         yield scaled_mm(a, b, bias=_sample(x, OUT_FEATURES), fast_accum=gemm.fast_accum)
         total = _sample(x, len(x), OUT_FEATURES)
@@ -298,87 +280,68 @@ def _layer(recipe: Recipe | None, like: Tensor, inputs: int, outputs: int) -> nn
     return layer
 
 
-def _train(recipe: Recipe | None, device: torch.device) -> Results:
-    """A layer's output and gradients; with no recipe, those of `nn.Linear` in fp32."""
-    for x in _inputs(device):
-        x = (x.float() if recipe is None else x).requires_grad_()
-        layer = _layer(recipe, x, x.shape[1], OUT_FEATURES)
-        for _ in range(2):  # The second step reads a delayed recipe's history.
-            yield from _with_gradients(layer(x), x, *layer.parameters())
+def _train(recipe: Recipe | None, x: Tensor) -> Results:
+    """A layer's output and gradients; with no recipe, those of `nn.Linear`."""
+    layer = _layer(recipe, x.requires_grad_(), x.shape[1], OUT_FEATURES)
+    for _ in range(2):  # The second step reads a delayed recipe's history.
+        yield from _with_gradients(layer(x), x, *layer.parameters())
 
 
-def _linear_operator(device: torch.device) -> Results:
-    for x in _inputs(device):
-        weight = _sample(x, OUT_FEATURES, x.shape[1]).requires_grad_()
-        yield from _with_gradients(ops.linear(x.requires_grad_(), weight), x, weight)
+def _linear_operator(x: Tensor) -> Results:
+    weight = _sample(x, OUT_FEATURES, x.shape[1]).requires_grad_()
+    return _with_gradients(ops.linear(x.requires_grad_(), weight), x, weight)
 
 
-def _mlp(recipe: Recipe | None, device: torch.device) -> Results:
-    """A fused MLP's output and gradients; with no recipe, those of torch's layers in fp32."""
-    for x in _inputs(device):
-        x = (x.float() if recipe is None else x).requires_grad_()
-        gate_up = _layer(recipe, x, x.shape[1], 2 * OUT_FEATURES)
-        down = _layer(recipe, x, OUT_FEATURES, CLASSES)
-        layers: list[Any] = [gate_up, down]
-        for _ in range(2):
-            if recipe is None:
-                gate, up = gate_up(x).chunk(2, dim=1)
-                output = down(nn.functional.silu(gate) * up)
-            else:
-                [output] = block(x, None, layers, recipe, activation="silu", packed=True)
-            yield from _with_gradients(output, x, gate_up.weight, down.weight)
+def _mlp(recipe: Recipe | None, x: Tensor) -> Results:
+    """A fused MLP's output and gradients; with no recipe, those of torch's layers."""
+    gate_up = _layer(recipe, x.requires_grad_(), x.shape[1], 2 * OUT_FEATURES)
+    down = _layer(recipe, x, OUT_FEATURES, CLASSES)
+    layers: list[Any] = [gate_up, down]
+    for _ in range(2):
+        if recipe is None:
+            gate, up = gate_up(x).chunk(2, dim=1)
+            output = down(nn.functional.silu(gate) * up)
+        else:
+            [output] = block(x, None, layers, recipe, activation="silu", packed=True)
+        yield from _with_gradients(output, x, gate_up.weight, down.weight)
 
 
-def _grouped_quantize(device: torch.device) -> Results:
-    offsets = torch.tensor(GROUP_ENDS, dtype=torch.int32, device=device)
-    groups = len(offsets)
-    for x, scaling in _operands(device):
-        table = ops._group_table(offsets, len(x))
-        rows, *_ = ops._grouped_quantize(x, table, groups, scaling.text, None)
-        yield from (table, ops._grouped_line_amax(x, table, groups), rows[: GROUP_ENDS[-1]])
-        stack = x[:192].unflatten(0, (4, -1))
+def _grouped_quantize(x: Tensor) -> Results:
+    table, stack = ops._group_table(_offsets(x), len(x)), x[:192].unflatten(0, (4, -1))
+    yield from (table, ops._grouped_line_amax(x, table, GROUPS))
+    for scaling in SCALINGS:
+        yield ops._grouped_quantize(x, table, GROUPS, scaling.text, None)[0][: GROUP_ENDS[-1]]
         yield from ops._grouped_quantize(stack, None, len(stack), scaling.text, scaling.text)
         stored = *ops.quantize(stack, scaling.text)[:2], scaling.text
         yield from ops._requantize(*stored, stack.shape, scaling.text, True)
 
 
-def _experts(recipe: Recipe | None, device: torch.device) -> Results:
-    """The experts' output and gradients; with no recipe, those of a loop over them in fp32."""
-    offsets = torch.tensor(GROUP_ENDS, dtype=torch.int32, device=device)
-    for x in _inputs(device):
-        x = (x.float() if recipe is None else x).requires_grad_()
-        weight = _sample(x, len(offsets), OUT_FEATURES, x.shape[1]).requires_grad_()
-        if recipe is None:
-            matrices = (*weight, torch.zeros_like(weight[0]))  # The last is for the spare rows.
-            output = torch.cat(
-                list(map(nn.functional.linear, x.tensor_split(GROUP_ENDS), matrices))
-            )
-        else:
-            output = grouped_linear(x, weight, offsets, recipe)
-        yield from _with_gradients(output, x, weight)
+def _experts(recipe: Recipe | None, x: Tensor) -> Results:
+    """The experts' output and gradients; with no recipe, those of a loop over them."""
+    x, weight = x.requires_grad_(), _sample(x, GROUPS, OUT_FEATURES, x.shape[1]).requires_grad_()
+    if recipe is None:
+        matrices = (*weight, torch.zeros_like(weight[0]))  # The last is for the spare rows.
+        output = torch.cat(list(map(nn.functional.linear, x.tensor_split(GROUP_ENDS), matrices)))
+    else:
+        output = grouped_linear(x, weight, _offsets(x), recipe)
+    return _with_gradients(output, x, weight)
 
 
-def _gated_experts(device: torch.device) -> Results:
-    offsets = torch.tensor(GROUP_ENDS, dtype=torch.int32, device=device)
-    for x, gate in itertools.product(_inputs(device), ("silu", "silu limit=2 interleaved")):
-        (rows, width), groups = x.shape, len(offsets)
-        first, down = _sample(x, groups, 144, width) / 16, _sample(x, groups, CLASSES, 72)
-        x, bias, weights = x.detach(), _sample(x, groups, 144), _sample(x, rows)
-        leaves = [each.requires_grad_() for each in (x, first, down, bias, weights)]
-        order = torch.arange(rows, device=device).flip(0)
-        layers = first, None, None, down, None, None
+def _gated_experts(x: Tensor) -> Results:
+    first, down = _sample(x, GROUPS, 144, x.shape[1]) / 16, _sample(x, GROUPS, CLASSES, 72)
+    bias, weights = _sample(x, GROUPS, 144), _sample(x, len(x))
+    leaves = [each.requires_grad_() for each in (x, first, down, bias, weights)]
+    order = torch.arange(len(x), device=x.device).flip(0)
+    layers = first, None, None, down, None, None
+    for gate in ("silu", "silu limit=2 interleaved"):
         routed = ops._route_rows(x, order, order[:, None], False)
-        output = ops._experts(routed, offsets, "rowwise", *layers, gate, bias, weights)
+        output = ops._experts(routed, _offsets(x), "rowwise", *layers, gate, bias, weights)
         yield from _with_gradients(output, *leaves)
 
 
-def _experts_cast_ahead(device: torch.device) -> Results:
-    offsets = torch.tensor(GROUP_ENDS, dtype=torch.int32, device=device)
-    recipe = PRESETS["rowwise"].text
-    for x in _inputs(device):
-        weight = _sample(x, len(offsets), OUT_FEATURES, x.shape[1])
-        casts = ops._grouped_quantize(weight, None, len(weight), *casts_for(recipe).weight.texts)
-        parts = Operand(*casts)[:-1]
-        yield from _with_gradients(
-            ops._grouped_linear(x.requires_grad_(), weight, offsets, recipe, parts), x
-        )
+def _experts_cast_ahead(x: Tensor) -> Results:
+    recipe, weight = PRESETS["rowwise"].text, _sample(x, GROUPS, OUT_FEATURES, x.shape[1])
+    casts = ops._grouped_quantize(weight, None, GROUPS, *casts_for(recipe).weight.texts)
+    parts = Operand(*casts)[:-1]
+    output = ops._grouped_linear(x.requires_grad_(), weight, _offsets(x), recipe, parts)
+    return _with_gradients(output, x)
