@@ -128,6 +128,25 @@ def test_the_flat_dict(device):
     assert flat["fp8/0/input/amax"] == report.as_dict(prefix="")["0/input/amax"] == 3
 
 
+def test_a_report_pickles_without_an_iterator():
+    """Python 3.12 warns of pickling those of itertools, and 3.14 refuses."""
+    model = converted_copy(mlp("cpu"))
+    with torchfp8.monitor(model) as report:
+        model(torch.randn(4, 32)).sum().backward()
+    pickled = pickle.dumps(report)
+    assert b"itertools" not in pickled
+    assert list(pickle.loads(pickled)) == list(report)
+
+
+def test_a_cast_without_noise_has_an_infinite_ratio(device):
+    layer = converted_copy(nn.Linear(32, 16, device=device), "rowwise")
+    for value in (0.0, 1.0):
+        with torchfp8.monitor(layer) as report:
+            layer(torch.full((4, 32), value, device=device))
+        record = by_operand(report)["", "input"]
+        assert (record.snr_db, record.flushed, record.saturated) == (math.inf, 0, 0)
+
+
 def test_layers_that_never_ran_are_named(device):
     model = converted_copy(mlp(device))
     with torchfp8.monitor(model) as report, torch.inference_mode():

@@ -1,7 +1,7 @@
 """Watches what FP8 does to each layer's operands, and through them to the loss."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,7 +70,7 @@ class _Watcher:
         tallies, key = self.report._tallies, (self.name, operand)
         if key not in tallies:
             tallies[key] = Tally(matrix.device)
-        tallies[key].add(matrix, casts, _amax(matrix, operand, step), next(self.report._clock))
+        tallies[key].add(matrix, casts, _amax(matrix, operand, step))
 
 
 @contextmanager
@@ -91,15 +91,11 @@ def monitor(model: nn.Module) -> Iterator[Report]:
             f"this {type(model).__name__} has no FP8 layer. Call convert_to_float8 first."
         )
     report = Report([name for name, _ in watched])
-    earlier = [state.observer for _, state in watched]
-    try:
+    with ExitStack() as stack, torch.compiler.set_stance("force_eager"):
         for name, state in watched:
+            stack.callback(setattr, state, "observer", state.observer)
             state.observer = _Watcher(report, name, state, state.observer)
-        with torch.compiler.set_stance("force_eager"):
-            yield report
-    finally:
-        for (_, state), observer in zip(watched, earlier, strict=True):
-            state.observer = observer
+        yield report
 
 
 def _casts(recipe: Recipe, has_grad_input: bool, has_grad_weight: bool) -> dict[str, list[Cast]]:

@@ -1,6 +1,5 @@
 """What `monitor` has seen: its order, its table, its advice and its picture."""
 
-import itertools
 import json
 import math
 import os
@@ -27,7 +26,6 @@ class Report:
     def __init__(self, names: list[str]) -> None:
         self._uncalled = dict.fromkeys(names)
         self._tallies: dict[tuple[str, str], Tally] = {}
-        self._clock = itertools.count()
 
     @property
     def uncalled(self) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from torchfp8._conversion import classes, storing
 from torchfp8._conversion.coverage import bare_matrices, bare_matrix_reason
@@ -130,7 +130,9 @@ def _entries(model: nn.Module, found: list[Site]) -> list[tuple[LayerRecord, obj
         record = replace(record, notes=tuple(notes[site]), ran=ran.get(site))
         by_module[site.module].append((record, next(iter(site.stored_weights()), site.module)))
     for module, name, parameter in bare_matrices(model, found):
-        by_module[module].append((_parameter_record(module, name, parameter), parameter))
+        kind, reason = classes.original_class(module).__name__, bare_matrix_reason(parameter)
+        record = LayerRecord(name, kind, tuple(parameter.shape), reason=reason)
+        by_module[module].append((record, parameter))
     return [entry for own in by_module.values() for entry in own]
 
 
@@ -160,11 +162,6 @@ def _route(site: Site, device: str, gemm_name: str, gemm: Gemm) -> str:
     groups, outputs, inputs = site.shape[0], math.prod(site.shape[1:-1]), site.shape[-1]
     depth = {"output": inputs, "grad_input": outputs}.get(gemm_name, 0)
     return _C.grouped_route(device, gemm.a.text, gemm.b.text, groups, depth)
-
-
-def _parameter_record(module: nn.Module, name: str, parameter: Tensor) -> LayerRecord:
-    kind = classes.original_class(module).__name__
-    return LayerRecord(name, kind, tuple(parameter.shape), reason=bare_matrix_reason(parameter))
 
 
 def _row(record: LayerRecord) -> tuple[str, ...]:

@@ -1,8 +1,8 @@
 """The running figures of one operand of one layer, and the record that they become."""
 
+import itertools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from torchfp8._scaling import Scaling
 
 # A scaling, and whether it applies to the operand's transpose.
 Cast = tuple[Scaling, bool]
+# Orders the moments at which operands were measured.
+_clock = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -40,31 +42,6 @@ class OperandRecord:
     scale_spread: float | None = None
 
 
-class Totals(NamedTuple):
-    """What `ops._cast_totals` gives."""
-
-    elements: float
-    nonzero: float
-    flushed: float
-    saturated: float
-    signal: float
-    noise: float
-
-    @property
-    def flushed_share(self) -> float:
-        return self.flushed / max(self.nonzero, 1)
-
-    @property
-    def saturated_share(self) -> float:
-        return self.saturated / max(self.elements, 1)
-
-    @property
-    def snr_db(self) -> float:
-        if not math.isfinite(self.signal + self.noise):
-            return -math.inf
-        return 10 * math.log10(self.signal / self.noise) if self.noise else math.inf
-
-
 class Tally:
     """The figures stay on the operand's device until they are read."""
 
@@ -78,11 +55,10 @@ class Tally:
         self.first_non_finite = torch.full((), math.inf, dtype=torch.float64, device=device)
         self.totals: dict[Cast, Tensor] = {}
 
-    def add(self, matrix: Tensor, casts: list[Cast], amax: Tensor | None, moment: int) -> None:
+    def add(self, matrix: Tensor, casts: list[Cast], amax: Tensor | None) -> None:
         self.amax = torch.maximum(self.amax, matrix.abs().max().float())
-        self.first_non_finite = torch.where(
-            self.amax.isfinite(), self.first_non_finite, self.first_non_finite.clamp(max=moment)
-        )
+        first = self.first_non_finite
+        self.first_non_finite = first.where(self.amax.isfinite(), first.clamp(max=next(_clock)))
         self.is_delayed |= amax is not None
         for cast in casts:
             scaling, transposed = cast
@@ -102,14 +78,17 @@ class Tally:
         return None if self.squared_effect is None else self.squared_effect.sqrt().item()
 
     def record(self, name: str, operand: str, effect: float | None) -> OperandRecord:
-        casts = [Totals(*totals.tolist()) for totals in self.totals.values()]
+        # What `ops._cast_totals` gives, with a column for each cast.
+        totals = torch.stack([*self.totals.values()], dim=1).cpu()
+        elements, nonzero, flushed, saturated, signal, noise = totals
+        ratio = torch.where(noise == 0, math.inf, signal / noise).min().item()
         return OperandRecord(
             name,
             operand,
             amax=self.amax.item(),
-            flushed=max(cast.flushed_share for cast in casts),
-            saturated=max(cast.saturated_share for cast in casts),
-            snr_db=min(cast.snr_db for cast in casts),
+            flushed=(flushed / nonzero.clamp(min=1)).max().item(),
+            saturated=(saturated / elements).max().item(),
+            snr_db=10 * math.log10(ratio) if totals.isfinite().all() else -math.inf,
             effect=effect,
             scale_spread=None if self.spread is None else self.spread.item(),
         )
