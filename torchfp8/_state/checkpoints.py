@@ -29,8 +29,30 @@ class Checkpoints:
 
 
 def running_checkpoints() -> Checkpoints:
-    found = Checkpoints()
-    _look_down_the_stack(found)
+    if (hooks := saved_tensor_hooks()) is None:
+        return Checkpoints()
+    pack, cells = hooks[0], None
+    if isinstance(pack, FunctionType) and pack.__module__ == "torch.utils.checkpoint":
+        hook = inspect.unwrap(pack)  # Newer releases of torch wrap it in `torch._dynamo.disable`.
+        cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+        if "target_frame_ref" in cells:
+            return Checkpoints(cells["target_frame_ref"].cell_contents(), pack)
+        if "frame" not in cells:
+            raise RuntimeError(
+                f"torchfp8.autocast cannot follow the checkpoints of torch {torch.__version__}. "
+                "Use use_reentrant=True, or upgrade torchfp8."
+            )
+    # torch shows only the top of the stack, so that is lifted for a moment.
+    top = saved_tensors_hooks(*hooks)
+    top.__exit__()
+    try:
+        found = running_checkpoints()
+    finally:
+        top.__enter__()
+    if cells is None:
+        found.foreign_hook = pack
+    else:
+        found.entered.append(cells["frame"].cell_contents)
     return found
 
 
@@ -50,31 +72,3 @@ def as_in_forward(question: object, answer: bool) -> bool:
         if answers.setdefault(question, answer) != answer:
             answers[question] = None  # The checkpointed function changes it, and will again.
     return answer
-
-
-def _look_down_the_stack(found: Checkpoints) -> None:
-    hooks = saved_tensor_hooks()
-    if hooks is None:
-        return
-    pack = hooks[0]
-    if isinstance(pack, FunctionType) and pack.__module__ == "torch.utils.checkpoint":
-        hook = inspect.unwrap(pack)  # Newer releases of torch wrap it in `torch._dynamo.disable`.
-        cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
-        if "target_frame_ref" in cells:
-            found.recomputed, found.recomputation = cells["target_frame_ref"].cell_contents(), pack
-            return
-        if "frame" not in cells:
-            raise RuntimeError(
-                f"torchfp8.autocast cannot follow the checkpoints of torch {torch.__version__}. "
-                "Use use_reentrant=True, or upgrade torchfp8."
-            )
-        found.entered.append(cells["frame"].cell_contents)
-    elif found.foreign_hook is None:
-        found.foreign_hook = pack
-    # torch shows only the top of the stack, so that is lifted for a moment.
-    top = saved_tensors_hooks(*hooks)
-    top.__exit__()
-    try:
-        _look_down_the_stack(found)
-    finally:
-        top.__enter__()

@@ -4,7 +4,7 @@ import inspect
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -105,8 +105,14 @@ class Float8Plugin:
             self._models.append(weakref.ref(module))
         return module
 
-    def tensor_init_context(self) -> AbstractContextManager[None]:
-        return _default_dtype(self.weights_dtype)
+    @contextmanager
+    def tensor_init_context(self) -> Iterator[None]:
+        previous = torch.get_default_dtype()
+        torch.set_default_dtype(self.weights_dtype)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(previous)
 
     @contextmanager
     def module_init_context(self) -> Iterator[None]:
@@ -207,16 +213,6 @@ def _parse_recipe(recipe: str | Recipe | Mapping[str, Any] | None) -> Recipe:
 
 def _cast_floats(data: Any, dtype: torch.dtype) -> Any:
     return apply_to_collection(data, Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x)
-
-
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(previous)
 
 
 @contextmanager
