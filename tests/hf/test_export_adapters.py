@@ -21,15 +21,17 @@ class Tripled(peft.tuners.lora.Linear):
         return 3 * super().get_delta_weight(adapter)
 
 
-@pytest.mark.parametrize("kind", ["plain", "two", "dora", "subclass"])
+@pytest.mark.parametrize("kind", ["plain", "two", "dora", "two doras", "subclass"])
 def test_an_adapter_is_merged_as_by_peft_also_under_autocast(kind, tmp_path):
-    config = peft.LoraConfig(**HEAD, use_dora=kind == "dora", use_rslora=True)
+    config = peft.LoraConfig(**HEAD, use_dora="dora" in kind, use_rslora=True)
     if kind == "subclass":
         config._register_custom_module({nn.Linear: Tripled})
-    model = peft.get_peft_model(tiny(dtype=torch.float32), config)
-    if kind == "two":
-        model.add_adapter("other", peft.LoraConfig(**HEAD, r=3))
+    model = peft.get_peft_model(tiny(dtype=torch.float32, vocab_size=300), config)
+    if "two" in kind:
+        model.add_adapter("other", peft.LoraConfig(**HEAD, r=3, use_dora="dora" in kind))
         model.base_model.set_adapter(["default", "other"])
+    for magnitudes in model.lm_head.lora_magnitude_vector.parameters():
+        magnitudes.data *= torch.rand_like(magnitudes) + 0.5
     before = copy.deepcopy(model.state_dict())
     with torch.autocast("cpu"):
         export(model, tmp_path)

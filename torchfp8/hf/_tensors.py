@@ -96,18 +96,24 @@ def _whole_copy(module: nn.Module) -> nn.Module:
 def _merged(adapted: nn.Module) -> dict[str, Tensor]:
     """The state of the layer within PEFT's wrappers, which may be nested."""
     layer: Any = _whole_copy(adapted)
-    factors = defaultdict(list)
-    while _is_plain_lora(layer):
-        names = [] if layer.disable_adapters else layer.active_adapters
-        for name in (name for name in names if name in layer.lora_A):
+    factors: dict[str, list[tuple[Tensor, Tensor, float]]] = defaultdict(list)
+    dora = {}
+    while _is_lora(layer):
+        active = [] if layer.disable_adapters else layer.active_adapters
+        names = [name for name in active if name in layer.lora_A]
+        if any(name in layer.lora_variant for name in names):
+            if factors or len(names) > 1 or not _is_dora(layer, names[0]):
+                break
+            dora["magnitudes"] = layer.lora_magnitude_vector[names[0]].weight
+        for name in names:
             factors[getattr(layer, "parameter_name", "weight")].append(_factors(layer, name))
         layer = layer.base_layer
     state = (_merged_by_peft(layer) if _adapts(layer) else layer).state_dict(keep_vars=True)
-    return state | {key: Adapted.of(state[key], own) for key, own in factors.items()}
+    return state | {key: Adapted.of(state[key], own, **dora) for key, own in factors.items()}
 
 
-def _is_plain_lora(layer: Any) -> bool:
-    """Whether all that its merge would do is to add products of two factors to one weight."""
+def _is_lora(layer: Any) -> bool:
+    """Whether its merge is PEFT's own, which adds products of two factors to one weight."""
     lora, cls = sys.modules["peft.tuners.lora.layer"], type(layer)
 
     def merges_as(known: type) -> bool:
@@ -116,7 +122,13 @@ def _is_plain_lora(layer: Any) -> bool:
 
     if merges_as(lora.ParamWrapper) and hasattr(cls, "get_delta_factors"):
         return layer.num_experts > 1
-    return merges_as(lora.Linear) and not (layer.lora_variant or any(layer.lora_bias.values()))
+    return merges_as(lora.Linear) and not any(layer.lora_bias.values())
+
+
+def _is_dora(layer: Any, name: str) -> bool:
+    from peft.tuners.lora.variants import DoraLinearVariant
+
+    return type(layer.lora_variant[name]) is DoraLinearVariant and not layer.fan_in_fan_out
 
 
 def _factors(layer: Any, name: str) -> tuple[Tensor, Tensor, float]:
