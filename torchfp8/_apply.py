@@ -10,6 +10,7 @@ from torchfp8._conversion import (
     classes,
     expert_lora,
     fused_loss,
+    rounding,
     scaling_state,
     sharing,
     storing,
@@ -69,14 +70,15 @@ def _apply(model: nn.Module, plan: Plan) -> None:
         if recipe is not None:
             _convert(site, recipe)
     fused_loss.apply(model, plan.fused_losses)
-    group = SiteGroup()
-    for _, state in converted_sites(model):
+    group, converted = SiteGroup(), converted_sites(model)
+    for _, state in converted:
         state.join(group)
         state.fuse = state.fuse if plan.keeps_fuse else plan.fuse
     for site, reason in plan.storing.items():
         storing.store(site, reason)
     for site in plan.unstoring:
         storing.restore(site)
+    rounding.choose(converted)
     sharing.remove(model)
     if plan.fuse is False:
         fusion.unfuse(model)

@@ -32,6 +32,10 @@ std::vector<Named> list_scalings() {
       }
     }
   }
+  for (Named named : std::vector(all)) {
+    named.scaling.stochastic = true;
+    all.push_back({named.text + "/stochastic", named.scaling});
+  }
   return all;
 }
 

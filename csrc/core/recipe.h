@@ -1,6 +1,6 @@
 // Scalings and recipes as the text that operators take, which keeps traced graphs readable.
 //
-//   scaling  e4m3/1x128/pow2
+//   scaling  e4m3/1x128/pow2, then "/stochastic" for a weight that is rounded so
 //   GEMM     "<scaling of A> <scaling of B>", then " fast" for fast accumulation; or "high"
 //   recipe   "<output>;<grad_input>;<grad_weight>", or a preset's name
 #pragma once

@@ -9,16 +9,27 @@ namespace torchfp8 {
 struct RoundingJob {
   Matrix x;
   Scaling scaling;
-  const void* scale;    // Placed by scale_index().
-  const int64_t* seed;  // One value.
-  uint8_t* data;        // [padded(rows), padded(columns)]. The padding is left as it is.
+  const void* scale;  // Placed by scale_index().
+  // One value. Without it, a draw depends only on an element's column and value, so that the rows
+  // get the same codes however they are sharded or stacked.
+  const int64_t* seed;
+  uint8_t* data;  // [padded(rows), padded(columns)]. The padding is left as it is.
+  // `scale` and `data` are those of a matrix that has these rows too.
+  int64_t rows_above = 0;
+  int64_t rows_below = 0;
 
+  TORCHFP8_INLINE void write(int64_t row, int64_t column) const {
+    data[((rows_above + row) * padded(x.columns)) + column] = code_at(row, column);
+  }
+
+ private:
   // The code of one element. It is the same on every device.
   TORCHFP8_INLINE uint8_t code_at(int64_t row, int64_t column) const {
     const Format format = scaling.format;
     const float value =
         Parameter{x.data, x.dtype}.at((row * x.row_stride) + (column * x.column_stride), 0);
-    const float factor = Quantized{data, scale, scaling, {x.rows, x.columns}}.scale_at(row, column);
+    const Extent whole{rows_above + x.rows + rows_below, x.columns};
+    const float factor = Quantized{data, scale, scaling, whole}.scale_at(rows_above + row, column);
     const float target = value / factor;
     const uint8_t nearest = encode(target, format);
     // What a code's value became in the weight's dtype has not changed.
@@ -34,10 +45,9 @@ struct RoundingJob {
     const auto other = static_cast<uint8_t>(near < size ? nearest + 1 : nearest - 1);
     const float far = from_bits(magnitude(decode(other, format)));
     const float share = (size - near) / (far - near);
-    return draw((row * x.columns) + column, value) < share ? other : nearest;
+    return draw(row, column, value) < share ? other : nearest;
   }
 
- private:
   TORCHFP8_INLINE float in_dtype(float value) const {
     if (x.dtype == Dtype::kFloat32) {
       return value;
@@ -54,8 +64,11 @@ struct RoundingJob {
   }
 
   // Uniform in [0, 1).
-  TORCHFP8_INLINE float draw(int64_t index, float value) const {
-    const uint64_t of_place = mixed(static_cast<uint64_t>(*seed) + mixed(index + 1));
+  TORCHFP8_INLINE float draw(int64_t row, int64_t column, float value) const {
+    const uint64_t of_place =
+        seed == nullptr
+            ? mixed(column + 1)
+            : mixed(static_cast<uint64_t>(*seed) + mixed((row * x.columns) + column + 1));
     return static_cast<float>(mixed(of_place + to_bits(value)) >> 40U) * 0x1p-24F;
   }
 };

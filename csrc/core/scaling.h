@@ -24,6 +24,8 @@ struct Scaling {
   Format format = Format::kE4M3;
   Tile tile;
   Rounding rounding = Rounding::kNone;
+  // How a weight's codes are chosen, not what they mean: Note [Weights on FP8's grid].
+  bool stochastic = false;
 
   TORCHFP8_INLINE constexpr bool is_e8m0() const {
     return rounding == Rounding::kE8M0 || rounding == Rounding::kE8M0Floor;

@@ -72,7 +72,7 @@ void CpuKernels::round_stochastically(const RoundingJob& job) const {
     const RoundingJob own = job;  // A store of a byte could change any other, to the compiler.
     for (int64_t row = begin; row < end; ++row) {
       for (int64_t column = 0; column < own.x.columns; ++column) {
-        own.data[(row * padded(own.x.columns)) + column] = own.code_at(row, column);
+        own.write(row, column);
       }
     }
   });

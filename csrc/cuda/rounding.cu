@@ -6,14 +6,14 @@ namespace {
 
 constexpr int kRoundingThreads = 256;
 
-// A thread owns one element. This runs as a weight is stored or exported, and never in a step.
+// A thread owns one element. In a step, this runs only for a weight that came from FP8.
 // Traffic per element: the input read, and one byte written.
 __global__ void __launch_bounds__(kRoundingThreads) rounding_kernel(const RoundingJob job) {
   const int64_t index = (static_cast<int64_t>(blockIdx.x) * kRoundingThreads) + threadIdx.x;
   const int64_t row = index / job.x.columns;
   const int64_t column = index % job.x.columns;
   if (row < job.x.rows) {
-    job.data[(row * padded(job.x.columns)) + column] = job.code_at(row, column);
+    job.write(row, column);
   }
 }
 

@@ -56,6 +56,33 @@ TEST_CASE("stochastic rounding gives a neighbour of the nearest code, alike on e
   }
 }
 
+TEST_CASE("without a seed, rows get the same codes in bands as together", "[rounding][short]") {
+  const Values x = random_values(40, 150, Dtype::kBFloat16);
+  for (const Tile tile : kTiles) {
+    const Scaling scaling{.tile = tile, .rounding = Rounding::kE8M0};
+    const reference::Fp8Matrix nearest = reference::quantize(x, scaling);
+    const auto in_bands = [&](const Backend& backend, int64_t height) {
+      const Stored stored(backend, x, Dtype::kFloat32, Storage::kDense);
+      const Buffer<uint8_t> data(backend, nearest.data);
+      const Buffer<uint8_t> scale(backend, nearest.scale);
+      for (int64_t above = 0; above < x.rows; above += height) {
+        Matrix band = stored.matrix;
+        band.data = static_cast<const float*>(band.data) + (above * band.row_stride);
+        band.rows = height;
+        backend.kernels->round_stochastically(
+            {band, scaling, scale.data(), nullptr, data.data(), above, x.rows - above - height});
+      }
+      return data.read();
+    };
+    const Bytes together = in_bands(backends().front(), x.rows);
+    CHECK(together != nearest.data);
+    for (const Backend& backend : backends()) {
+      CAPTURE(backend.name, to_text(scaling));
+      CHECK(difference(in_bands(backend, 20), together) == "");
+    }
+  }
+}
+
 TEST_CASE("stochastic rounding keeps a value on average", "[rounding][short]") {
   constexpr int64_t kSide = 128;
   // Above and below their nearest codes, at a binade's edge, among the subnormals, and clamped.

@@ -52,6 +52,16 @@ def test_ten_steps(device, recipe, precompute):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
+def test_weights_that_came_from_fp8_draw_the_unsharded_codes(device, recipe):
+    model = stack(device, widths_for("blockwise")).requires_grad_(False)
+    torchfp8.convert_from_float8(torchfp8.convert_to_float8(model, recipe, store_frozen=True))
+    convert(model.requires_grad_(), recipe)
+    assert "stochastically" in str(torchfp8.summary(model))
+    check_training(model, functools.partial(shard, device=device), device, 4)
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("precompute", [False, True])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_ten_steps_with_fp32_masters_under_a_bf16_policy(device, recipe, precompute):

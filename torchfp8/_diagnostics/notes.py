@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import nn
 
-from torchfp8._conversion import fused_loss, storing
+from torchfp8._conversion import fused_loss, rounding, storing
 from torchfp8._conversion.scaling_state import unused_histories
 from torchfp8._conversion.sites import Site
 from torchfp8._diagnostics.runs import have_run
@@ -48,6 +48,7 @@ NOTES: list[Notes] = [
     _fused_loss,
     _unused_history,
     storing.notes,
+    rounding.notes,
 ]
 
 

@@ -154,6 +154,13 @@ Operand with_amaxes(at::TensorList x, Operand known, const CastSpec& spec,
 Operand with_casts(at::TensorList x, Operand known, const CastSpec& spec,
                    const CastOptions& options) {
   const CastSpec missing = missing_from(known, spec);
+  if (missing.colwise && missing.colwise->stochastic) {
+    // Only rows are rounded so. Their transpose gives backward the codes that forward drew.
+    known.rowwise_amax = known.colwise_amax;
+    known = with_casts(x, known, {.rowwise = missing.colwise}, options);
+    known.colwise = transposed(known.rowwise);
+    return known;
+  }
   if (spec.rowwise && !missing.rowwise && !known.rowwise.data.defined()) {
     known.rowwise = transposed(known.colwise);
   }

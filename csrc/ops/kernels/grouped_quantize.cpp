@@ -1,6 +1,9 @@
 // The operators that divide tokens into groups, and cast each group by itself.
+#include <ATen/core/LegacyTypeDispatch.h>
+
 #include "core/recipe.h"
 #include "ops/kernels/grouped_cast.h"
+#include "ops/kernels/rounding.h"
 #include "ops/support/device.h"
 
 namespace torchfp8::ops {
@@ -92,8 +95,19 @@ Tensor grouped_line_amax(const Tensor& x, const OptionalTensor& table, SymInt gr
 GroupedCasts grouped_quantize(const Tensor& x, const OptionalTensor& table, SymInt groups,
                               OptionalText rows, OptionalText columns, const OptionalTensor& lines,
                               int64_t least_depth) {
-  return cast_of(x, table, std::move(groups), least_depth)
-      .casts(rows, columns, or_undefined(lines), reading(x));
+  GroupedCasts casts = cast_of(x, table, std::move(groups), least_depth)
+                           .casts(rows, columns, or_undefined(lines), reading(x));
+  if (rows && x.dim() == 3 && parse_scaling(*rows).stochastic) {
+    on_device(x.device(), [&](const Kernels& kernels) {
+      const at::AutoDispatchBelowADInplaceOrView no_views;
+      const Tensor data = or_undefined(std::get<0>(casts));
+      const Tensor scale = or_undefined(std::get<1>(casts));
+      for (int64_t i = 0; x.numel() > 0 && i < x.size(0); ++i) {
+        round_again(kernels, StackView(x[i]), {data[i], scale[i], parse_scaling(*rows)});
+      }
+    });
+  }
+  return casts;
 }
 
 std::tuple<Tensor, Tensor> requantize(const Tensor& data, const Tensor& scale,

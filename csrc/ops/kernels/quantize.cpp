@@ -1,6 +1,7 @@
 // The operators that convert to and from FP8.
 #include "core/recipe.h"
 #include "ops/kernels/operators.h"
+#include "ops/kernels/rounding.h"
 #include "ops/support/device.h"
 
 namespace torchfp8::ops {
@@ -134,6 +135,9 @@ QuantizeResult quantized(at::TensorList stack, const QuantizeJob& norm, Optional
                         .statistics = norm.statistics,
                         .affine = norm.affine},
                        [&](const QuantizeJob& job) { kernels.quantize(job); });
+    if (rows.out.scaling.stochastic) {
+      round_again(kernels, view, rows.out);
+    }
   });
   return {if_defined(rows.out.data),     if_defined(rows.out.scale), if_defined(columns.out.data),
           if_defined(columns.out.scale), if_defined(block_amax),     if_defined(column_sums)};

@@ -1,10 +1,8 @@
-// Rounds a weight to FP8 without losing a small change to values that came from FP8.
-//
-// Neighbouring e4m3 values lie 6% to 12% apart, and a fine-tune's change is mostly smaller.
-// Rounding to nearest would give back the old codes, so such values are rounded stochastically. Any
-// other weight is rounded to nearest, which has less error.
+#include "ops/kernels/rounding.h"
+
 #include <ATen/ops/arange.h>
 #include <ATen/ops/where.h>
+#include <torch/library.h>
 
 #include <algorithm>
 #include <cmath>
@@ -17,11 +15,21 @@
 namespace torchfp8::ops {
 namespace {
 
-constexpr int64_t kSamples = 65536;
 // Higher ones would see the last bits of bf16, which rounding to even leaves uneven.
 constexpr int kHarmonics = 3;
-// Rounding to nearest loses about twice a harmonic's size of a small change.
-constexpr double kLeastHarmonic = 0.015;
+
+struct Sensitivity {
+  int64_t samples;
+  // The share of the samples that is left out, from the smallest up.
+  double left_out;
+  // Rounding to nearest loses about twice a harmonic's size of a small change.
+  std::array<double, kHarmonics> least;
+};
+
+constexpr Sensitivity kForOneRounding{65536, 0, {0.015, 0.015, 0.015}};
+// Here a false alarm would cost each step time and error. torch's CPU initialisers draw bf16 from
+// few values, which crowd too, but mainly the small ones.
+constexpr Sensitivity kForEachStep{16384, 0.5, {0.07, 0.14, 0.21}};
 
 // The distance between the two codes around a magnitude.
 float step_at(float size, Format format) {
@@ -30,8 +38,9 @@ float step_at(float size, Format format) {
 }
 
 // Some magnitudes from all over x, each over its scale.
-std::vector<float> sampled_sizes(const Tensor& x, const Tensor& scale, const Scaling& scaling) {
-  const int64_t stride = (x.numel() / kSamples) | 1;
+std::vector<float> sampled_sizes(const Tensor& x, const Tensor& scale, const Scaling& scaling,
+                                 int64_t samples) {
+  const int64_t stride = (x.numel() / samples) | 1;
   const Tensor values = x.take(at::arange(0, x.numel(), stride, x.options().dtype(at::kLong)))
                             .to(at::kCPU, at::kFloat);
   const Tensor scales = scale.cpu();
@@ -45,15 +54,27 @@ std::vector<float> sampled_sizes(const Tensor& x, const Tensor& scale, const Sca
 }
 
 // Whether they crowd at some places between two codes. Ordinary weights lie evenly there.
-bool came_from_grid(std::vector<float> sizes, Format format) {
-  // Zeros crowd in any weight, and the step that holds the largest value is filled only in part.
-  float top = 0;
-  for (const float size : sizes) {
-    top = std::max(top, std::floor(size / step_at(size, format)) * step_at(size, format));
-  }
+bool came_from_grid(const Tensor& x, const Tensor& scale, const Scaling& scaling,
+                    const Sensitivity& sensitivity) {
+  const Format format = scaling.format;
+  std::vector<float> sizes = sampled_sizes(x, scale, scaling, sensitivity.samples);
+  // Zeros crowd in any weight.
   std::erase_if(sizes, [&](float size) {
-    return !std::isfinite(size) || size < from_bits(smallest_normal_bits(format)) || size >= top;
+    return !std::isfinite(size) || size < from_bits(smallest_normal_bits(format));
   });
+  if (sizes.empty()) {
+    return false;
+  }
+  // Only whole steps count, and the one that holds the largest value is filled in part.
+  const auto code_below = [&](float size) {
+    return std::floor(size / step_at(size, format)) * step_at(size, format);
+  };
+  const auto first =
+      sizes.begin() + std::llround(sensitivity.left_out * static_cast<double>(sizes.size() - 1));
+  std::ranges::nth_element(sizes, first);
+  const float bottom = code_below(*first);
+  const float top = code_below(std::ranges::max(sizes));
+  std::erase_if(sizes, [&](float size) { return size < bottom || size >= top; });
   const auto count = static_cast<double>(std::max<size_t>(sizes.size(), 1));
   const double chance = 5 / std::sqrt(2 * count);  // Five standard deviations.
   for (int order = 1; order <= kHarmonics; ++order) {
@@ -62,14 +83,41 @@ bool came_from_grid(std::vector<float> sizes, Format format) {
       const float place = size / step_at(size, format);
       sum += std::cos(2 * std::numbers::pi_v<float> * static_cast<float>(order) * place);
     }
-    if (std::abs(sum) / count > std::max(kLeastHarmonic, chance)) {
+    if (std::abs(sum) / count > std::max(sensitivity.least.at(order - 1), chance)) {
       return true;
     }
   }
   return false;
 }
 
+// Whether a recipe that casts x so should round it stochastically.
+bool needs_stochastic_casts(const Tensor& x, std::string_view scaling_text) {
+  TORCH_CHECK_VALUE(x.dim() == 2, "x has shape ", x.sym_sizes(), ". Pass a matrix.");
+  const Scaling scaling = parse_scaling(scaling_text);
+  if (x.is_meta() || x.numel() == 0) {
+    return false;
+  }
+  const Tensor rows = x.slice(0, 0, kBlock);
+  const Tensor amax = scaling.tile.is_tensor() ? amax_candidates(x, std::nullopt, 0) : Tensor();
+  const QuantizeResult cast = quantize(rows, scaling_text, {}, if_defined(amax), {}, false, false);
+  return came_from_grid(rows, or_undefined(std::get<1>(cast)), scaling, kForEachStep);
+}
+
 }  // namespace
+
+void round_again(const Kernels& kernels, const StackView& x, const Fp8& cast) {
+  int64_t rows_above = 0;
+  for (const MatrixView& band : x.bands) {
+    kernels.round_stochastically({.x = band.matrix,
+                                  .scaling = cast.scaling,
+                                  .scale = readable<void>(cast.scale),
+                                  .seed = nullptr,
+                                  .data = writable<uint8_t>(cast.data),
+                                  .rows_above = rows_above,
+                                  .rows_below = x.rows - rows_above - band.matrix.rows});
+    rows_above += band.matrix.rows;
+  }
+}
 
 std::tuple<Tensor, Tensor> round_weight(const Tensor& x, std::string_view scaling_text,
                                         const OptionalTensor& old_scale) {
@@ -87,7 +135,7 @@ std::tuple<Tensor, Tensor> round_weight(const Tensor& x, std::string_view scalin
   }
   on_device(x.device(), [&](const Kernels& kernels) {
     if (x.numel() > 0 &&
-        (is_given(old_scale) || came_from_grid(sampled_sizes(x, scale, scaling), scaling.format))) {
+        (is_given(old_scale) || came_from_grid(x, scale, scaling, kForOneRounding))) {
       // The values seed the draws: ranks agree, and a later rounding does not push the same way.
       const Tensor seed = data.view(at::kLong).sum();
       kernels.round_stochastically({.x = MatrixView(x).matrix,
@@ -98,6 +146,12 @@ std::tuple<Tensor, Tensor> round_weight(const Tensor& x, std::string_view scalin
     }
   });
   return {data, scale};
+}
+
+TORCH_LIBRARY_FRAGMENT(torchfp8, library) {
+  library.def("_needs_stochastic_casts(Tensor x, str scaling) -> bool",
+              torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd,
+                              TORCH_FN(needs_stochastic_casts)));
 }
 
 }  // namespace torchfp8::ops
