@@ -149,25 +149,26 @@ def _in_high_precision(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor
         return ops.grouped_linear.default(input, weight, offsets, HIGH_PRECISION.text)
     # torch's needs no wait for the device, but leaves spare rows unwritten in both directions.
     is_spare = (torch.arange(len(input), device=input.device) >= offsets[-1]).unsqueeze(1)
+    if input.requires_grad:
+        input = _ClearGradient.apply(input, is_spare)
     if weight.requires_grad:
-        weight = _ClearIdleGradients.apply(weight, offsets)
-    output = F.grouped_mm(input.masked_fill(is_spare, 0), weight.mT, offs=offsets)
-    return output.masked_fill(is_spare, 0)
+        # On Blackwell, torch leaves an empty group's weight gradient unwritten (pytorch#172439).
+        is_idle = offsets.diff(prepend=offsets.new_zeros(1)) == 0
+        weight = _ClearGradient.apply(weight, is_idle.view(-1, 1, 1))
+    return F.grouped_mm(input.contiguous(), weight.mT, offs=offsets).masked_fill(is_spare, 0)
 
 
-class _ClearIdleGradients(torch.autograd.Function):
-    """On Blackwell, torch leaves an empty group's weight gradient unwritten (pytorch#172439)."""
+class _ClearGradient(torch.autograd.Function):
+    """Zeros the gradient under a mask. Forward makes no copy."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, offsets: Tensor) -> Tensor:
-        ctx.save_for_backward(offsets)
-        return weight.view_as(weight)
+    def forward(ctx: Any, x: Tensor, mask: Tensor) -> Tensor:
+        ctx.save_for_backward(mask)
+        return x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (offsets,) = ctx.saved_tensors
-        is_idle = offsets.diff(prepend=offsets.new_zeros(1)) == 0
-        return torch.where(is_idle.view(-1, 1, 1), 0, grad), None
+        return torch.where(ctx.saved_tensors[0], 0, grad), None
 
 
 def _observed(
