@@ -74,3 +74,17 @@ def test_a_weight_that_shadows_a_norms_own_is_the_one_that_applies():
     for norm in (model.layers[0].input_layernorm for model in models):
         vars(norm)["weight"] = 2 * norm.weight.detach()
     assert relative_error(*map(hidden_states, models)) < 1e-5
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]])
+def test_adapters_of_one_input_save_one_fp32_copy_of_it(targets):
+    peft = pytest.importorskip("peft")
+    model = tiny_model("llama").bfloat16()
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets))
+    seen = []
+    for name, module in torchfp8.convert_to_float8(model).named_modules():
+        if "layers.0." in name and name.endswith("lora_A.default"):
+            module.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    hidden_states(model)
+    assert [x.dtype for x in seen] == [torch.float32] * len(targets)
+    assert len({x.data_ptr() for x in seen}) == 1

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torchfp8._state.checkpoints import as_in_forward
@@ -72,12 +73,29 @@ def base_of_adapter(layer: Any) -> Any:
     return layer if layer.merged else member(layer, "base_layer")  # It may unmerge on the way.
 
 
-def call_with_base(layer: Any, x: Tensor, base: Callable[[Tensor], Tensor]) -> Tensor:
-    """`layer(x)`, with `base` in the place of `base_of_adapter(layer)`."""
+def call_with_base(
+    layer: Any,
+    x: Tensor,
+    base: Callable[[Tensor], Tensor],
+    widened: dict[torch.dtype, Tensor] | None = None,
+) -> Tensor:
+    """`layer(x)`, with `base` in the place of `base_of_adapter(layer)`.
+
+    Each adapter would save its own copy of `x` in its dtype. Those given one `widened` share it.
+    """
     if (inner := base_of_adapter(layer)) is layer:
         return base(x)
+
+    def cast_input(y: Tensor, dtype: torch.dtype) -> Tensor:
+        if widened is None or y is not x or not getattr(layer, "cast_input_dtype_enabled", True):
+            return layer._cast_input_dtype(y, dtype)
+        if dtype not in widened:
+            widened[dtype] = x.to(dtype)
+        return widened[dtype]
+
     answering = Answering(inner, {"_float8_answer": lambda y: base(y) if y is x else inner(y)})
-    return type(layer).forward(StandIn(layer, {"base_layer": answering}), x)
+    replaced = {"base_layer": answering, "_cast_input_dtype": cast_input}
+    return type(layer).forward(StandIn(layer, replaced), x)
 
 
 class Answering(StandIn):

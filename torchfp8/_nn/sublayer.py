@@ -6,6 +6,7 @@ Each takes into one call of the block whatever runs no code but ours, and calls 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from torchfp8._nn.block import are_plain, block, is_same, recipe_of
@@ -51,9 +52,10 @@ def project_input(
     if not is_read:
         return outputs, residual
     answers = apart(outputs, joined)
+    widened: dict[torch.dtype, Tensor] = {}
     for i, layer in enumerate(layers):
         if joins[i]:
-            answers[i] = call_with_base(layer, normalized, lambda _, y=answers[i]: y)  # type: ignore[misc]
+            answers[i] = call_with_base(layer, normalized, lambda _, y=answers[i]: y, widened)  # type: ignore[misc]
         else:
             answers.insert(i, layer(normalized))
     return answers, residual
