@@ -43,12 +43,14 @@ struct Orientation {
   // which for `data` needs tiles that fit a block. A whole tensor's `amax` is `candidates` long.
   const float* amax = nullptr;
   int64_t candidates = 1;
+  const float* known = nullptr;  // A history's amax. If positive, it replaces a whole tensor's.
   const float* multiplier = nullptr;
 
   uint8_t* data = nullptr;     // [padded(lines), padded(depth)]
   void* scale = nullptr;       // scale_count() entries, placed by scale_index()
   float* tile_amax = nullptr;  // One per tile in row-major order; not for whole-tensor tiles.
 
+  TORCHFP8_INLINE bool is_known() const { return known != nullptr && *known > 0; }
   TORCHFP8_INLINE bool wanted() const { return data != nullptr || tile_amax != nullptr; }
   TORCHFP8_INLINE bool measures() const {
     return wanted() && amax == nullptr && multiplier == nullptr;

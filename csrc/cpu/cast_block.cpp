@@ -34,9 +34,10 @@ void clear_line_amax(const Orientation& side, int64_t lines) {
 }  // namespace
 
 uint32_t supplied_tensor_amax(const Orientation& side) {
-  return side.amax != nullptr && side.scaling.tile.is_tensor()
-             ? largest_magnitude(side.amax, side.candidates)
-             : 0;
+  if (side.amax == nullptr || !side.scaling.tile.is_tensor()) {
+    return 0;
+  }
+  return side.is_known() ? magnitude(*side.known) : largest_magnitude(side.amax, side.candidates);
 }
 
 void clear_line_amaxes(const CastTarget& target) {

@@ -79,33 +79,44 @@ void CpuKernels::round_stochastically(const RoundingJob& job) const {
 }
 
 void CpuKernels::advance_history(const AdvanceJob& job) const {
-  const bool advances = job.may_advance && job.pending[kOperands] != *job.seen;
-  for (int operand = 0; operand < kOperands; ++operand) {
-    float* history = job.history + operand;
-    if (advances && job.pending[operand] > 0) {
-      for (int64_t slot = job.length - 1; slot > 0; --slot) {
-        history[slot * kOperands] = history[(slot - 1) * kOperands];
+  std::array<float, kStepSize> merged{};
+  for (int i = 0; i < job.count; ++i) {
+    const Advance& layer = job.layers[i];
+    const bool advances = job.may_advance && layer.pending[kOperands] != *layer.seen;
+    for (int operand = 0; operand < kOperands; ++operand) {
+      float* history = layer.history + operand;
+      if (advances && layer.pending[operand] > 0) {
+        for (int64_t slot = layer.length - 1; slot > 0; --slot) {
+          history[slot * kOperands] = history[(slot - 1) * kOperands];
+        }
+        history[0] = layer.pending[operand];
       }
-      history[0] = job.pending[operand];
+      uint32_t amax = 0;
+      for (int64_t slot = 0; slot < (job.most_recent ? 1 : layer.length); ++slot) {
+        amax = larger(amax, magnitude(history[slot * kOperands]));
+      }
+      layer.step[operand] = with_headroom(amax, job.headroom);
+      merged[operand] = larger(merged[operand], i < job.sharing ? layer.step[operand] : 0);
     }
-    uint32_t amax = 0;
-    for (int64_t slot = 0; slot < (job.most_recent ? 1 : job.length); ++slot) {
-      amax = larger(amax, magnitude(history[slot * kOperands]));
+    if (advances) {
+      *layer.seen = layer.pending[kOperands];
     }
-    job.step[operand] = with_headroom(amax, job.headroom);
+    layer.step[kOperands] = *layer.seen;
   }
-  if (advances) {
-    *job.seen = job.pending[kOperands];
+  if (job.merged != nullptr) {
+    std::ranges::copy(merged, job.merged);
   }
-  job.step[kOperands] = *job.seen;
 }
 
 void CpuKernels::record_amax(const RecordJob& job) const {
-  for (int operand = 0; operand < kOperands; ++operand) {
-    const auto [candidates, count] = job.operands[operand];
-    job.pending[operand] = merge_pending(job, operand, largest_magnitude(candidates, count));
+  for (int i = 0; i < job.count; ++i) {
+    const Record& layer = job.layers[i];
+    for (int operand = 0; operand < kOperands; ++operand) {
+      const auto [candidates, count] = layer.operands[operand];
+      layer.pending[operand] = merge_pending(layer, operand, largest_magnitude(candidates, count));
+    }
+    layer.pending[kOperands] = next_count(layer.pending[kOperands]);
   }
-  job.pending[kOperands] = next_count(job.pending[kOperands]);
 }
 
 }  // namespace torchfp8::cpu

@@ -289,16 +289,22 @@ __device__ __forceinline__ void write_columns(const CastTarget& target, const Bl
   }
 }
 
+template <int kThreads>
+__device__ __forceinline__ void post_supplied(const Orientation& side, BlockMax<kThreads>& amax) {
+  const bool is_known = side.is_known();
+  amax.put_all(is_known ? side.known : side.amax, is_known ? 1 : side.candidates);
+}
+
 // The whole thread block calls this. `patch` has zeros outside the target's matrix. A barrier must
 // come before the next use of `shared`. `kEndsAnywhere` is for a target that sets `rows_written`.
 template <bool kEndsAnywhere = false, Dtype kDtype>
 __device__ __forceinline__ void cast_block(const Patch<kDtype>& patch, const CastTarget& target,
                                            const BlockPlace& at, CastShared& shared) {
   if (target.rows.amax != nullptr && target.rows.scaling.tile.is_tensor()) {
-    shared.supplied[0].put_all(target.rows.amax, target.rows.candidates);
+    post_supplied(target.rows, shared.supplied[0]);
   }
   if (target.columns.amax != nullptr && target.columns.scaling.tile.is_tensor()) {
-    shared.supplied[1].put_all(target.columns.amax, target.columns.candidates);
+    post_supplied(target.columns, shared.supplied[1]);
   }
   if (target.rows.measures() || target.columns.measures() || target.block_amax != nullptr) {
     post_maxima(patch, shared);

@@ -12,28 +12,28 @@ struct HistoryShared {
 };
 
 // A thread owns one slot of the history at a time. The oldest go first, so that each slot is read
-// before it is overwritten.
-__global__ void __launch_bounds__(kHistoryThreads) advance_kernel(const AdvanceJob job) {
-  TORCHFP8_SHARED(HistoryShared, shared);
-  const bool advances = job.may_advance && job.pending[kOperands] != *job.seen;
-  const float seen = advances ? job.pending[kOperands] : *job.seen;
+// before it is overwritten. The first threads return their operand's amax to scale by.
+__device__ __forceinline__ float advance_layer(const AdvanceJob& job, const Advance& layer,
+                                               HistoryShared& shared) {
+  const bool advances = job.may_advance && layer.pending[kOperands] != *layer.seen;
+  const float seen = advances ? layer.pending[kOperands] : *layer.seen;
   uint32_t amax[kOperands] = {};
-  for (int64_t end = round_up(job.length, kHistoryThreads); end > 0; end -= kHistoryThreads) {
+  for (int64_t end = round_up(layer.length, kHistoryThreads); end > 0; end -= kHistoryThreads) {
     const int64_t slot = end - kHistoryThreads + threadIdx.x;
     float values[kOperands] = {};
 #pragma unroll
-    for (int operand = 0; operand < kOperands && slot < job.length; ++operand) {
-      const int64_t source = advances && job.pending[operand] > 0 ? slot - 1 : slot;
+    for (int operand = 0; operand < kOperands && slot < layer.length; ++operand) {
+      const int64_t source = advances && layer.pending[operand] > 0 ? slot - 1 : slot;
       values[operand] =
-          source < 0 ? job.pending[operand] : job.history[(source * kOperands) + operand];
+          source < 0 ? layer.pending[operand] : layer.history[(source * kOperands) + operand];
       if (slot == 0 || !job.most_recent) {
         amax[operand] = larger(amax[operand], magnitude(values[operand]));
       }
     }
     __syncthreads();
 #pragma unroll
-    for (int operand = 0; operand < kOperands && advances && slot < job.length; ++operand) {
-      job.history[(slot * kOperands) + operand] = values[operand];
+    for (int operand = 0; operand < kOperands && advances && slot < layer.length; ++operand) {
+      layer.history[(slot * kOperands) + operand] = values[operand];
     }
   }
 #pragma unroll
@@ -41,28 +41,57 @@ __global__ void __launch_bounds__(kHistoryThreads) advance_kernel(const AdvanceJ
     shared.of_operand[operand].put(amax[operand]);
   }
   __syncthreads();
+  float chosen = 0;
   if (threadIdx.x < kOperands) {
-    job.step[threadIdx.x] = with_headroom(shared.of_operand[threadIdx.x].get(), job.headroom);
+    chosen = with_headroom(shared.of_operand[threadIdx.x].get(), job.headroom);
+    layer.step[threadIdx.x] = chosen;
   } else if (threadIdx.x == kOperands) {
-    job.step[kOperands] = seen;
-    *job.seen = seen;
+    layer.step[kOperands] = seen;
+    *layer.seen = seen;
+  }
+  __syncthreads();
+  return chosen;
+}
+
+__global__ void __launch_bounds__(kHistoryThreads) advance_kernel(const AdvanceJob job) {
+  TORCHFP8_SHARED(HistoryShared, shared);
+  float merged = 0;
+#pragma unroll
+  for (int i = 0; i < kMostHistories; ++i) {
+    if (i < job.count) {
+      const float chosen = advance_layer(job, job.layers[i], shared);
+      merged = i < job.sharing ? larger(merged, chosen) : merged;
+    }
+  }
+  if (job.merged != nullptr && threadIdx.x < kStepSize) {
+    job.merged[threadIdx.x] = merged;
   }
 }
 
-__global__ void __launch_bounds__(kHistoryThreads) record_kernel(const RecordJob job) {
-  TORCHFP8_SHARED(HistoryShared, shared);
+__device__ __forceinline__ void record_layer(const Record& layer, HistoryShared& shared) {
 #pragma unroll
   for (int operand = 0; operand < kOperands; ++operand) {
-    shared.of_operand[operand].put_all(job.operands[operand].candidates,
-                                       job.operands[operand].count);
+    shared.of_operand[operand].put_all(layer.operands[operand].candidates,
+                                       layer.operands[operand].count);
   }
   __syncthreads();
   if (threadIdx.x == 0) {
 #pragma unroll
     for (int operand = 0; operand < kOperands; ++operand) {
-      job.pending[operand] = merge_pending(job, operand, shared.of_operand[operand].get());
+      layer.pending[operand] = merge_pending(layer, operand, shared.of_operand[operand].get());
     }
-    job.pending[kOperands] = next_count(job.pending[kOperands]);
+    layer.pending[kOperands] = next_count(layer.pending[kOperands]);
+  }
+  __syncthreads();
+}
+
+__global__ void __launch_bounds__(kHistoryThreads) record_kernel(const RecordJob job) {
+  TORCHFP8_SHARED(HistoryShared, shared);
+#pragma unroll
+  for (int i = 0; i < kMostHistories; ++i) {
+    if (i < job.count) {
+      record_layer(job.layers[i], shared);
+    }
   }
 }
 

@@ -42,7 +42,8 @@ void register_kernels(torch::Library& library) {
   library.impl("_grouped_scaled_mm.one_gemm", TORCH_FN(grouped_scaled_mm));
   library.impl("_grouped_mm", TORCH_FN(grouped_mm));
   library.impl("_advance_history", TORCH_FN(advance_history));
-  library.impl("_record_amax", TORCH_FN(record_amax));
+  library.impl("_advance_histories", TORCH_FN(advance_histories));
+  library.impl("_record_amaxes", TORCH_FN(record_amaxes));
   library.impl("_norm_forward", TORCH_FN(norm_forward));
   library.impl("_norm_backward", TORCH_FN(norm_backward));
   library.impl("_activation_forward", TORCH_FN(activation_forward));
@@ -75,8 +76,8 @@ TORCH_LIBRARY(torchfp8, library) {
            "Tensor? columns_amax=None, bool block_amax=False) "
            "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
            "_norm_quantize(Tensor x, Tensor statistics, Tensor? weight, Tensor? bias, "
-           "ScalarType normalized_dtype, str scaling, bool transposes, Tensor? amax) "
-           "-> (Tensor, Tensor)",
+           "ScalarType normalized_dtype, str scaling, bool transposes, Tensor? amax, "
+           "Tensor? step=None) -> (Tensor, Tensor)",
            "_rope_forward(Tensor[] heads, Tensor cos, Tensor sin, Tensor[] norm_weights, "
            "float epsilon) -> Tensor[]",
            "_rope_backward(Tensor[] grads, Tensor cos, Tensor sin, Tensor[] norm_weights, "
@@ -103,8 +104,9 @@ TORCH_LIBRARY(torchfp8, library) {
            "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
            "_advance_history(Tensor(a!) history, Tensor(b!) seen, Tensor pending, "
            "bool most_recent, float margin) -> Tensor",
-           "_record_amax(Tensor(a!) pending, Tensor step, Tensor? input, Tensor? weight, "
-           "Tensor? grad_output) -> ()",
+           "_advance_histories(Tensor(a!)[] histories, Tensor(b!)[] seen, Tensor[] pendings, "
+           "bool most_recent, float margin, int sharing) -> Tensor",
+           "_record_amaxes(Tensor(a!)[] pendings, Tensor[] steps, Tensor?[] measured) -> ()",
            "_norm_forward(Tensor x, Tensor? weight, Tensor? bias, float epsilon, bool centered, "
            "ScalarType normalized_dtype, str report, bool writes=True, Tensor? residual=None) "
            "-> (Tensor?, Tensor, Tensor?)",
@@ -139,10 +141,11 @@ TORCH_LIBRARY_IMPL(torchfp8, Meta, library) { register_kernels(library); }
 
 TORCH_LIBRARY_IMPL(torchfp8, Autograd, library) {
   // These have no gradient of their own.
-  for (const char* name : {"amax", "scale", "cast", "quantize", "_amax_candidates", "_line_amax",
-                           "_transpose", "_dequantize", "_pack_scale", "_unpack_scale",
-                           "_advance_history", "_record_amax", "_norm_forward", "_norm_backward",
-                           "_activation_forward", "_activation_backward", "_add_scaled_mm"}) {
+  for (const char* name :
+       {"amax", "scale", "cast", "quantize", "_amax_candidates", "_line_amax", "_transpose",
+        "_dequantize", "_pack_scale", "_unpack_scale", "_advance_history", "_advance_histories",
+        "_record_amaxes", "_norm_forward", "_norm_backward", "_activation_forward",
+        "_activation_backward", "_add_scaled_mm"}) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
   for (const char* name :

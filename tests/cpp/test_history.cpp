@@ -26,11 +26,8 @@ class State {
 
   // Returns the amaxes to scale by.
   Floats advance(const Options& options = {}) const {
-    backend_.kernels->advance_history({.history = history_.data(),
-                                       .length = history_.size() / kOperands,
-                                       .seen = seen_.data(),
-                                       .pending = pending_.data(),
-                                       .step = step_.data(),
+    backend_.kernels->advance_history({.layers = {layer()},
+                                       .count = 1,
                                        .may_advance = options.may_advance,
                                        .most_recent = options.most_recent,
                                        .headroom = options.headroom});
@@ -43,10 +40,18 @@ class State {
     const Buffer<float> a(backend_, input);
     const Buffer<float> b(backend_, weight);
     const Buffer<float> c(backend_, grad);
-    backend_.kernels->record_amax(
-        {.pending = pending_.data(),
-         .step = step_.data(),
-         .operands = {{a.data(), a.size()}, {b.data(), b.size()}, {c.data(), c.size()}}});
+    backend_.kernels->record_amax({.layers = {record_of(a, b, c)}, .count = 1});
+  }
+
+  Advance layer() const {
+    return {history_.data(), history_.size() / kOperands, seen_.data(), pending_.data(),
+            step_.data()};
+  }
+
+  Record record_of(const Buffer<float>& a, const Buffer<float>& b, const Buffer<float>& c) const {
+    return {pending_.data(),
+            step_.data(),
+            {{a.data(), a.size()}, {b.data(), b.size()}, {c.data(), c.size()}}};
   }
 
   Floats history() const { return history_.read(); }
@@ -89,6 +94,35 @@ TEST_CASE("the records of one step merge, from any number of candidates", "[hist
     state.record({2}, {6, 1}, {3});
     state.advance();
     CHECK(state.history() == Floats{7, 6, 3, 0, 0, 0});
+  }
+}
+
+TEST_CASE("one job serves several layers, or one twice, and merges the first", "[history][short]") {
+  for (const Backend& backend : backends()) {
+    CAPTURE(backend.name);
+    const State first(backend, Floats(6));
+    const State second(backend, Floats(3));
+    const Buffer<float> one(backend, Floats{1});
+    const Buffer<float> two(backend, Floats{2});
+    const Buffer<float> nine(backend, Floats{9});
+    const Buffer<float> merged(backend, Floats(kStepSize, -1));
+    const auto advance = [&](int sharing) {
+      backend.kernels->advance_history({{first.layer(), second.layer(), first.layer()},
+                                        3,
+                                        sharing,
+                                        merged.data(),
+                                        true,
+                                        false,
+                                        1});
+      return merged.read();
+    };
+    backend.kernels->record_amax({{first.record_of(one, one, two), second.record_of(nine, one, one),
+                                   first.record_of(one, two, one)},
+                                  3});
+    CHECK(advance(1) == Floats{1, 2, 2, 0});
+    CHECK(advance(2) == Floats{9, 2, 2, 0});
+    CHECK(first.history() == Floats{1, 2, 2, 0, 0, 0});
+    CHECK(second.history() == Floats{9, 1, 1});
   }
 }
 

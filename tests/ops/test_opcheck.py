@@ -64,7 +64,9 @@ def samples(device):
     yield "_pack_scale", "", (random(21, 2), LINE)
     yield "_unpack_scale", "", (fp8(21, MX)[1], MX, 21, 150)
     yield "_advance_history", "", (random(5, 3), random(1), pending, False, 1.0)
-    yield "_record_amax", "", (pending, step, random(2), None, random(6))
+    states = [random(5, 3), random(2, 3)], [random(1), random(1)], [pending, pending.clone()]
+    yield "_advance_histories", "", (*states, False, 1.0, 2)
+    yield "_record_amaxes", "", ([pending], [step], [random(2), None, random(6)])
 
     def experts():
         return random(9, 40, grad=True), random(3, 24, 40, grad=True), offsets

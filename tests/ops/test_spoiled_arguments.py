@@ -40,7 +40,7 @@ def all_samples():
     yield "_needs_stochastic_casts", "", (x, TENSOR)
     yield "_write_stored", "", (*saved, LINE, x * 1.01, x)
     yield "_add_scaled_mm", "", (torch.rand(9, 9), *saved, LINE, *saved, LINE)
-    layers = [torch.rand(64, 64, requires_grad=True) for _ in range(3)], [None] * 3, [], []
+    layers = [torch.rand(64, 64, requires_grad=True) for _ in range(3)], [None] * 3, None, []
     settings = ("rowwise", False, False, "silu", False, x, False, False)
     yield "_block", "", (x, [weight, None], 1e-5, False, torch.float32, *layers, [], [], *settings)
     loss = (x, torch.rand(20, 64), torch.arange(9), None, -100, "mean", 30.0, "rowwise")

@@ -14,7 +14,7 @@ from torchfp8._native import _C, ops
 from torchfp8._nn.block import Norm, block
 from torchfp8._nn.grouped import grouped_linear
 from torchfp8._nn.linear import Float8Linear
-from torchfp8._recipe import PRESETS, Recipe, fp8_gemms
+from torchfp8._recipe import PRESETS, History, Recipe, fp8_gemms
 from torchfp8._scaling import transposed
 from torchfp8._state.history import OPERANDS, AmaxState
 from torchfp8._tensor.float8_tensor import Float8Tensor
@@ -200,12 +200,14 @@ def _round_again(x: Tensor) -> Results:
 
 
 def _history(x: Tensor) -> Results:
-    state = AmaxState(length=4, device=x.device)
+    states = [AmaxState(length, x.device) for length in (4, 2, 3)]
     for index in range(6):
-        step = ops._advance_history(state.history, state.seen, state.pending, index % 2 == 0, 1.0)
-        amaxes = (ops._amax_candidates(x[index + operand]) for operand in range(len(OPERANDS)))
-        ops._record_amax(state.pending, step, *amaxes)
-        yield from (step, state.settled_history())
+        settings = History(1, amax_compute_algo="max" if index % 2 else "most_recent")
+        steps = AmaxState.begin_steps(states, settings, sharing=2)
+        rows = x[index:][: len(states) * len(OPERANDS)]
+        amaxes = list(map(ops._amax_candidates, rows))
+        ops._record_amaxes([each.pending for each in states], list(steps[:-1]), amaxes)
+        yield from (steps, states[0].settled_history())
 
 
 def _norm(x: Tensor) -> Results:
@@ -218,7 +220,8 @@ def _norm(x: Tensor) -> Results:
         yield from ops._norm_backward(x.flip(0), x, weight, statistics, centered, True, True, x)
         text = f"e4m3/{'0x0' if report == 'tensor' else '1x128'}/pow2"
         amax = amaxes if report == "tensor" else None
-        cast = ops._norm_quantize(x, statistics, weight, bias, x.dtype, text, centered, amax)
+        step = torch.full((4,), 2.0 * centered, device=x.device)  # A zero is an empty history.
+        cast = ops._norm_quantize(x, statistics, weight, bias, x.dtype, text, centered, amax, step)
         yield ops._dequantize(*cast, text, torch.float32)
     norm = Norm(weight.requires_grad_(), None, 1e-5, False, x.dtype)
     [y] = block(x.requires_grad_(), norm, residual=x)

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from torchfp8._native import _C, ops
 from torchfp8._nn.linear import Conv1DForward, ConvertedLinear, Float8Linear, is_linear_patched
-from torchfp8._nn.projection import begin_step, reused_weight
+from torchfp8._nn.projection import reused_weight
 from torchfp8._nn.stand_in import member, runs_only_forward
 from torchfp8._recipe import Recipe
+from torchfp8._state.history import AmaxState
 from torchfp8._tensor.float8_tensor import DTYPES, Float8Tensor, is_written
 from torchfp8._tensor.operand import LINE, WHOLE, CastSpec, Operand
 from torchfp8._torch_compat import PLAIN_TENSORS, opaque_to_dynamo, register_opaque
@@ -94,23 +95,26 @@ def block(
     """`recipe` is what `recipe_of` gives for each layer. A stack gives one result."""
     weights, states = [matrix_of(layer) for layer in layers], [layer._float8 for layer in layers]
     biases, compiling = [member(x, "bias") for x in layers], torch.compiler.is_compiling()
-    amaxes, pendings, operands = [], [], []
+    steps, pendings, operands = None, [], []
     if recipe is not None:
         stacks = stacks and can_stack(weights, biases, _row_multiple(recipe))
         for state in states:
-            if (step := begin_step(state, recipe, x)) is not None:
-                amaxes.append(step[0])
-                pendings.append(step[1])
+            state.mark_run()
+        if (history := recipe.history) is not None and not x.is_meta:
+            histories = [state.state_for(history, x.device) for state in states]
+            pendings = [each.pending for each in histories]
+            steps = AmaxState.begin_steps(histories, history, len(layers) - bool(activation))
         if not compiling and states[0].reuse is not None:
             trains = norm is not None or activation is not None or x.requires_grad
             grad_input, size = torch.is_grad_enabled() and trains, len(layers) if stacks else 1
+            amaxes = [] if steps is None else list(steps)
             for i in range(0, len(layers), size):
                 own = slice(i, i + size)
                 operands += [
                     reused_weight(states[own], weights[own], recipe, amaxes[own], grad_input)
                 ]
                 operands += [None] * (size - 1)
-    before = (x, *_as_arguments(norm), weights, biases, amaxes, pendings)
+    before = (x, *_as_arguments(norm), weights, biases, steps, pendings)
     text = "tensorwise" if recipe is None else recipe.text
     after = (activation, packed, residual, returns_input, returns_normalized)
     if not any(isinstance(weight, Float8Tensor) for weight in weights):

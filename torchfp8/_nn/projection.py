@@ -27,7 +27,12 @@ def project(
         if not state.parallel.gathers_fp8():
             return F.linear(input, weight, bias)
         recipe = HIGH_PRECISION  # F.linear would keep a gathered weight's values until backward.
-    amaxes, pending = begin_step(state, recipe, input) or (None, None)
+    amaxes = pending = None
+    if recipe is not HIGH_PRECISION:
+        state.mark_run()
+    if recipe.history is not None and not input.is_meta:
+        amax_state = state.state_for(recipe.history, input.device)
+        amaxes, pending = amax_state.begin_step(recipe.history), amax_state.pending
     own_history = recipe is state.recipe or recipe.history == state.recipe.history
     call = Call(recipe.text, amaxes, pending, torch.compiler.is_compiling(), own_history)
 
@@ -49,16 +54,6 @@ def project(
     if state.observer is not None and recipe is not HIGH_PRECISION:
         state.observer(recipe, amaxes, input, weight, output)
     return output
-
-
-def begin_step(state: SiteState, recipe: Recipe, input: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Moves any history on, and gives its amaxes and `pending`. It reads only `input`'s device."""
-    if recipe is not HIGH_PRECISION:
-        state.mark_run()
-    if recipe.history is None or input.is_meta:
-        return None
-    amax_state = state.state_for(recipe.history, input.device)
-    return amax_state.begin_step(recipe.history), amax_state.pending
 
 
 def reused_weight(

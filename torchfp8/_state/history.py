@@ -1,5 +1,7 @@
 """The owner of delayed scaling's state. csrc/core/history.h has the rules by which it moves."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
@@ -70,14 +72,28 @@ class AmaxState:
 
     def begin_step(self, settings: History) -> Tensor:
         """Takes in what backward has recorded, and returns the amaxes to scale by."""
-        algo = settings.amax_compute_algo
+        self._allow_changes()
+        step = ops._advance_history(self.history, self.seen, self.pending, *_reduction(settings))
+        return self._by_function(step, settings) if callable(settings.amax_compute_algo) else step
+
+    @staticmethod
+    def begin_steps(states: list[AmaxState], settings: History, sharing: int) -> Tensor:
+        """A row from each one's `begin_step`, then the maxima of the first `sharing` rows."""
+        if callable(settings.amax_compute_algo):
+            steps = torch.stack([state.begin_step(settings) for state in states])
+            return torch.cat([steps, steps[:sharing].amax(0, keepdim=True)])
+        for state in states:
+            state._allow_changes()
+        histories, seen = [x.history for x in states], [x.seen for x in states]
+        pendings = [x.pending for x in states]
+        return ops._advance_histories(histories, seen, pendings, *_reduction(settings), sharing)
+
+    def _allow_changes(self) -> None:
         if torch.compiler.is_dynamo_compiling():
             _AllowChanges.apply(self.anchor, self.history, self.seen, self.pending)
-        step = ops._advance_history(
-            self.history, self.seen, self.pending, algo == "most_recent", settings.margin
-        )
-        if isinstance(algo, str):
-            return step
+
+    def _by_function(self, step: Tensor, settings: History) -> Tensor:
+        algo: Any = settings.amax_compute_algo
         chosen = algo(self.history.clone())
         if not isinstance(chosen, Tensor) or chosen.shape != (len(OPERANDS),):
             got = tuple(chosen.shape) if isinstance(chosen, Tensor) else type(chosen).__name__
@@ -89,6 +105,10 @@ class AmaxState:
         # A zero has the operand measured instead.
         usable = (self.history[0] > 0) & chosen.isfinite()
         return torch.cat([torch.where(usable, chosen, 0.0), step[len(OPERANDS) :]])
+
+
+def _reduction(settings: History) -> tuple[bool, float]:
+    return settings.amax_compute_algo == "most_recent", settings.margin
 
 
 class _AllowChanges(torch.autograd.Function):

@@ -87,7 +87,8 @@ class Block {
   Activations cast_input(const BlockCall& call);
   Tensor finish_mlp(variable_list outputs, const Tensor& residual);
   void take_needs(c10::ArrayRef<bool> needed, size_t first_parameter);
-  std::array<Activations, 2> backward_of_mlp(const Tensor& grad_output, Tensor* of_down);
+  std::array<Activations, 2> backward_of_mlp(const Tensor& grad_output, Tensor* of_down,
+                                             Records& records);
 
   std::string recipe_;
   Settings settings_;
@@ -143,19 +144,18 @@ void Block::add_projection(const BlockCall& call, c10::ArrayRef<Layer> layers, c
     needed.bias = needed.bias || trains(layer.bias);
   }
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  projections_.emplace_back(layers, settings_, input.defined() ? input.scalar_type() : dtype, dtype,
-                            needed);
+  projections_.emplace_back(
+      layers, layers.size() > 1 ? call.merged_amaxes : layers[0].delayed_amaxes, settings_,
+      input.defined() ? input.scalar_type() : dtype, dtype, needed);
 }
 
 Activations Block::cast_input(const BlockCall& call) {
   const bool trains_weight = first_needs(&NeededGradients::weight);
   CastSpec spec;
-  Tensor delayed_amaxes;
   if (!projections_.empty()) {
     spec = casts_for(settings_.recipe, false, trains_weight).input;
-    delayed_amaxes = first().size() == 1 ? projections_[0].delayed_amaxes()
-                                         : merged_amaxes({call.layers.data(), first().size()});
   }
+  const Tensor& delayed_amaxes = call.merged_amaxes;
   Activations x;
   if (has_norm_) {
     const bool is_alone = projections_.empty();
@@ -240,7 +240,8 @@ void Block::take_needs(c10::ArrayRef<bool> needed, size_t first_parameter) {
 }
 
 // Writes down's gradients, and returns those of the first layers' outputs.
-std::array<Activations, 2> Block::backward_of_mlp(const Tensor& grad_output, Tensor* of_down) {
+std::array<Activations, 2> Block::backward_of_mlp(const Tensor& grad_output, Tensor* of_down,
+                                                  Records& records) {
   Projection& down = projections_.back();
   Activations grad = down.cast_gradient(grad_output);
   std::array<Activations, 2> of_first;
@@ -270,7 +271,7 @@ std::array<Activations, 2> Block::backward_of_mlp(const Tensor& grad_output, Ten
     of_first = {as_activations(std::move(grad_gate), size),
                 as_activations(std::move(grad_up), size)};
   }
-  down.record_amaxes(hidden_.block_amax, grad);
+  down.add_records(records, hidden_.block_amax, grad);
   down.grad_parameters(grad, std::exchange(hidden_.cast, {}), of_down);
   return of_first;
 }
@@ -293,10 +294,11 @@ variable_list Block::backward(const variable_list& grads, c10::ArrayRef<bool> ne
     sum = returns_normalized_ ? grads.back() : grads[0];
   }
 
+  Records records;
   std::array<Activations, 2> from_activation;
   if (is_mlp_ && grads[0].defined() && projections_.back().needed.any()) {
-    from_activation =
-        backward_of_mlp(grads[0], &result[needed.size() - projections_.back().parameter_count()]);
+    from_activation = backward_of_mlp(
+        grads[0], &result[needed.size() - projections_.back().parameter_count()], records);
   }
   Tensor* gradients = &result[first_parameter + norm_.parameter_count()];
   for (size_t i = 0; i < first().size(); gradients += projections_[i++].parameter_count()) {
@@ -305,7 +307,7 @@ variable_list Block::backward(const variable_list& grads, c10::ArrayRef<bool> ne
       continue;
     }
     Activations grad = is_mlp_ ? std::move(from_activation[i]) : layer.cast_gradient(grads[i]);
-    layer.record_amaxes(input_.block_amax, grad);
+    layer.add_records(records, input_.block_amax, grad);
     if (layer.needed.input) {
       sum = layer.grad_input(grad, sum);
       grad.operand.rowwise = {};  // Freed before the weight's gradient is allocated.
@@ -315,6 +317,7 @@ variable_list Block::backward(const variable_list& grads, c10::ArrayRef<bool> ne
     }
     layer.grad_parameters(grad, input_.cast, gradients);
   }
+  records.write();
   input_ = {};
 
   if (!has_norm_) {

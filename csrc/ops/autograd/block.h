@@ -18,7 +18,8 @@ struct BlockCall {
   std::optional<Norm> norm;
   // With an activation, the last is `down`, and before it come gate and up, or one layer.
   c10::SmallVector<Layer, 3> layers;
-  bool stacks = false;  // Whether the layers are one projection: Note [Stacks].
+  Tensor merged_amaxes;  // The maxima of the first layers' delayed amaxes, if they have any.
+  bool stacks = false;   // Whether the layers are one projection: Note [Stacks].
   std::optional<ActivationStage> activation;
   Tensor residual;  // It may be the input itself.
   // These follow the results, for other code to read: the input for a residual that is added later,

@@ -74,22 +74,25 @@ void check_block(const BlockCall& call) {
 std::vector<Tensor> block(const Tensor& input, const c10::List<OptionalTensor>& norm,
                           double epsilon, bool centered, at::ScalarType normalized_dtype,
                           at::TensorList weights, const c10::List<OptionalTensor>& biases,
-                          at::TensorList delayed_amaxes, at::TensorList pendings,
+                          const OptionalTensor& steps, at::TensorList pendings,
                           const c10::List<OptionalTensor>& weight_parts,
                           const c10::List<std::optional<std::string>>& weight_scalings,
                           std::string_view recipe, bool compiling, bool stacks,
                           OptionalText activation, bool is_packed, const OptionalTensor& residual,
                           bool returns_input, bool returns_normalized) {
   const size_t count = weights.size();
-  for (const size_t size : {biases.size(), delayed_amaxes.size(), weight_scalings.size()}) {
+  for (const size_t size : {biases.size(), pendings.size(), weight_scalings.size()}) {
     TORCH_CHECK_VALUE(size == 0 || size == count, "a list has ", size,
                       " entries. It needs one for each weight, or none.");
   }
-  TORCH_CHECK_VALUE(pendings.size() == delayed_amaxes.size(),
-                    "pass both delayed_amaxes and pendings, or neither.");
+  const std::vector<Tensor> delayed_amaxes =
+      is_given(steps) ? steps->unbind() : std::vector<Tensor>();
+  TORCH_CHECK_VALUE(delayed_amaxes.size() == (pendings.empty() ? 0 : count + 1),
+                    "pass pendings with the steps that _advance_histories gave, or neither.");
   TORCH_CHECK_VALUE(norm.empty() || norm.size() == 2, "norm has ", norm.size(),
                     " entries. It needs the weight and the bias, or none.");
   BlockCall call{.input = input,
+                 .merged_amaxes = pendings.empty() ? Tensor() : delayed_amaxes.back(),
                  .stacks = stacks,
                  .residual = or_undefined(residual),
                  .returns_input = returns_input,
@@ -176,6 +179,7 @@ Tensor layer_linear(const Tensor& input, const Tensor& weight, const OptionalTen
                     .layers = {{weight, or_undefined(bias),
                                 Operand::from_parts(weight_parts, casts.weight, weight_scaling),
                                 or_undefined(delayed_amaxes), or_undefined(pending)}},
+                    .merged_amaxes = or_undefined(delayed_amaxes),
                     .recipe = recipe,
                     .compiling = compiling,
                     .grad_is_cast = grad_is_cast})[0];
@@ -197,7 +201,7 @@ TORCH_LIBRARY_FRAGMENT(torchfp8, library) {
   define_composite(library,
                    "_block(Tensor input, Tensor?[] norm, float epsilon, bool centered, "
                    "ScalarType normalized_dtype, Tensor[] weights, Tensor?[] biases, "
-                   "Tensor[] delayed_amaxes, Tensor[] pendings, Tensor?[] weight_parts, "
+                   "Tensor? steps, Tensor[] pendings, Tensor?[] weight_parts, "
                    "str?[] weight_scalings, str recipe, bool compiling, bool stacks, "
                    "str? activation, bool packed, Tensor? residual, bool returns_input, "
                    "bool returns_normalized) -> Tensor[]",

@@ -11,12 +11,8 @@ Activations NormStage::forward(const Tensor& x, const CastSpec& spec, const Tens
       norm_.centered, norm_.normalized_dtype, spec.report(), writes, if_defined(residual));
   x_ = x;
   statistics_ = std::move(statistics);
-  Tensor amaxes = or_undefined(measured);
-  if (amaxes.defined() && delayed_amaxes.defined()) {
-    amaxes = dispatch<amax_candidates>("torchfp8::_amax_candidates", amaxes, delayed_amaxes,
-                                       static_cast<int64_t>(Role::kInput));
-  }
-  Activations output = Activations::of(x, Operand::from_report(x, amaxes, spec));
+  delayed_amaxes_ = delayed_amaxes;
+  Activations output = Activations::of(x, Operand::from_report(x, or_undefined(measured), spec));
   output.values = or_undefined(y);
   output.operand.block_amax = delayed_amaxes.defined() ? or_undefined(measured) : Tensor();
   if (spec.rowwise) {
@@ -27,9 +23,10 @@ Activations NormStage::forward(const Tensor& x, const CastSpec& spec, const Tens
 }
 
 Fp8 NormStage::cast(const Scaling& scaling, bool transposes, const Tensor& amax) const {
-  auto [data, scale] = dispatch<norm_quantize>(
-      "torchfp8::_norm_quantize", x_, statistics_, if_defined(norm_.weight), if_defined(norm_.bias),
-      norm_.normalized_dtype, to_text(scaling), transposes, if_defined(amax));
+  auto [data, scale] =
+      dispatch<norm_quantize>("torchfp8::_norm_quantize", x_, statistics_, if_defined(norm_.weight),
+                              if_defined(norm_.bias), norm_.normalized_dtype, to_text(scaling),
+                              transposes, if_defined(amax), if_defined(delayed_amaxes_));
   return {.data = std::move(data), .scale = std::move(scale), .scaling = scaling};
 }
 

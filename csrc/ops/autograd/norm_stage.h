@@ -38,7 +38,7 @@ class NormStage {
 
   template <class Archive>
   void archive(Archive& state) {
-    state.held(norm_.epsilon, norm_.centered, norm_.normalized_dtype);
+    state.held(norm_.epsilon, norm_.centered, norm_.normalized_dtype, delayed_amaxes_);
     state.saved(norm_.weight, norm_.bias, x_, statistics_, colwise_amax_);
   }
 
@@ -49,6 +49,7 @@ class NormStage {
   Tensor x_;
   Tensor statistics_;
   Tensor colwise_amax_;
+  Tensor delayed_amaxes_;
 };
 
 }  // namespace torchfp8::ops

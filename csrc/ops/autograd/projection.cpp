@@ -6,7 +6,6 @@
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/maximum.h>
 #include <ATen/ops/mm.h>
 
 #include "ops/support/dispatch.h"
@@ -73,15 +72,23 @@ Activations Activations::of(const Tensor& values, Operand operand) {
   return {values, std::move(operand), {values.sym_sizes().begin(), values.sym_sizes().end()}};
 }
 
-Tensor merged_amaxes(c10::ArrayRef<Layer> layers) {
-  Tensor merged = layers[0].delayed_amaxes;
-  for (size_t i = 1; merged.defined() && i < layers.size(); ++i) {
-    merged = at::maximum(merged, layers[i].delayed_amaxes);
+void Records::add(const Tensor& pending, const Tensor& step,
+                  const std::array<Tensor, 3>& measured) {
+  pendings_.push_back(pending);
+  steps_.push_back(step);
+  for (const Tensor& amax : measured) {
+    measured_.push_back(if_defined(amax));
   }
-  return merged;
 }
 
-Projection::Projection(c10::ArrayRef<Layer> layers, const Settings& settings,
+void Records::write() const {
+  if (!pendings_.empty()) {
+    dispatch<record_amaxes>("torchfp8::_record_amaxes", at::TensorList(pendings_),
+                            at::TensorList(steps_), c10::List<OptionalTensor>(measured_));
+  }
+}
+
+Projection::Projection(c10::ArrayRef<Layer> layers, Tensor delayed_amaxes, const Settings& settings,
                        at::ScalarType input_dtype, at::ScalarType output_dtype,
                        NeededGradients gradients)
     : needed(gradients),
@@ -92,7 +99,7 @@ Projection::Projection(c10::ArrayRef<Layer> layers, const Settings& settings,
       weight_dtype_(layers[0].weight.scalar_type()),
       bias_dtype_(dtype_if_given(layers[0].bias)),
       in_features_(layers[0].weight.sym_size(1)),
-      delayed_amaxes_(merged_amaxes(layers)) {
+      delayed_amaxes_(std::move(delayed_amaxes)) {
   const bool takes_casts = needed.input && settings.recipe.grad_input;
   casts_are_colwise_ = takes_casts && layers[0].operand.colwise.data.defined();
   for (const Layer& layer : layers) {
@@ -194,14 +201,13 @@ Activations Projection::cast_gradient(const Tensor& grad) const {
                                    : cast_operand(grad, {}, gradient_casts(), of_gradient));
 }
 
-void Projection::record_amaxes(const Tensor& of_input, const Activations& grad) {
-  if (!delayed_amaxes_.defined()) {
-    return;
-  }
-  for (Member& member : members_) {
-    dispatch<record_amax>("torchfp8::_record_amax", member.pending, member.delayed_amaxes,
-                          if_defined(of_input), if_defined(weight_block_amax_),
-                          if_defined(grad.operand.block_amax));
+void Projection::add_records(Records& records, const Tensor& of_input,
+                             const Activations& grad) const {
+  for (const Member& member : members_) {
+    if (member.pending.defined()) {
+      records.add(member.pending, member.delayed_amaxes,
+                  {of_input, weight_block_amax_, grad.operand.block_amax});
+    }
   }
 }
 

@@ -49,15 +49,25 @@ struct Settings {
   bool grad_is_cast = false;
 };
 
-// Undefined without delayed scaling.
-Tensor merged_amaxes(c10::ArrayRef<Layer> layers);
+// What one backward has measured, for delayed scaling's histories.
+class Records {
+ public:
+  void add(const Tensor& pending, const Tensor& step, const std::array<Tensor, 3>& measured);
+  void write() const;
+
+ private:
+  c10::SmallVector<Tensor, 3> pendings_;
+  c10::SmallVector<Tensor, 3> steps_;
+  std::vector<OptionalTensor> measured_;
+};
 
 class Projection {
  public:
   Projection() = default;
-  // The input has `input_dtype`, and the output `output_dtype`.
-  Projection(c10::ArrayRef<Layer> layers, const Settings& settings, at::ScalarType input_dtype,
-             at::ScalarType output_dtype, NeededGradients gradients);
+  // The input has `input_dtype`, and the output `output_dtype`. `delayed_amaxes` are the maxima of
+  // the layers'.
+  Projection(c10::ArrayRef<Layer> layers, Tensor delayed_amaxes, const Settings& settings,
+             at::ScalarType input_dtype, at::ScalarType output_dtype, NeededGradients gradients);
 
   // [..., K] @ [N, K].mT + bias + residual. The residual may be undefined.
   Tensor forward(const Activations& x, const Tensor& residual);
@@ -66,8 +76,8 @@ class Projection {
   CastSpec gradient_casts() const;
   bool needs_gradient_values() const;
   Activations cast_gradient(const Tensor& grad) const;
-  // For delayed scaling's histories. `of_input` are candidates for the input's amax.
-  void record_amaxes(const Tensor& of_input, const Activations& grad);
+  // `of_input` are candidates for the input's amax.
+  void add_records(Records& records, const Tensor& of_input, const Activations& grad) const;
   // Plus `addend`, if that is defined.
   Tensor grad_input(const Activations& grad, const Tensor& addend) const;
   // For each layer in turn, the weight's and, if it has one, the bias's. `input` is the transposed

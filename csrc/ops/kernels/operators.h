@@ -28,11 +28,13 @@ QuantizeResult quantize(const Tensor& x, OptionalText rows, OptionalText columns
 QuantizeResult stack_quantize(at::TensorList stack, OptionalText rows, OptionalText columns,
                               const OptionalTensor& rows_amax, const OptionalTensor& columns_amax,
                               bool block_amax);
-// One orientation of the output of x's norm, from what norm_forward gave.
+// One orientation of the output of x's norm, from what norm_forward gave. With `step`, the
+// history's amax stands in for `amax`, once there is one.
 std::tuple<Tensor, Tensor> norm_quantize(const Tensor& x, const Tensor& statistics,
                                          const OptionalTensor& weight, const OptionalTensor& bias,
                                          at::ScalarType normalized_dtype, std::string_view scaling,
-                                         bool transposes, const OptionalTensor& amax);
+                                         bool transposes, const OptionalTensor& amax,
+                                         const OptionalTensor& step);
 // The other orientation's data and scale, for a whole-tensor or square tile. `after` is not read:
 // passing a gradient keeps a compiler from moving the call into the forward pass.
 std::tuple<Tensor, Tensor> transpose(const Tensor& data, const Tensor& scale,
@@ -69,8 +71,12 @@ Tensor scaled_addmm(const Tensor& addend, const Tensor& a, const Tensor& a_scale
 
 Tensor advance_history(Tensor& history, Tensor& seen, const Tensor& pending, bool most_recent,
                        double margin);
-void record_amax(Tensor& pending, const Tensor& step, const OptionalTensor& input,
-                 const OptionalTensor& weight, const OptionalTensor& grad_output);
+// A row for each layer's step, then one with the maxima of the first `sharing` rows.
+Tensor advance_histories(at::TensorList histories, at::TensorList seen, at::TensorList pendings,
+                         bool most_recent, double margin, int64_t sharing);
+// `measured` has three entries for each layer: for its input, weight and output's gradient.
+void record_amaxes(at::TensorList pendings, at::TensorList steps,
+                   const c10::List<OptionalTensor>& measured);
 
 // The output if it `writes`, plus `residual`; each row's statistics; and the output's amaxes.
 // `report` is "none", "tensor" for what amax_candidates would give, or "lines" for line_amax's.

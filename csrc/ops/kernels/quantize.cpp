@@ -59,10 +59,11 @@ struct Side {
     }
   }
 
-  Orientation orientation() const {
+  Orientation orientation(const float* known) const {
     return {.scaling = out.scaling,
             .amax = readable<float>(amax),
             .candidates = amax.defined() ? amax.numel() : 0,
+            .known = known,
             .data = writable<uint8_t>(out.data),
             .scale = writable<void>(out.scale)};
   }
@@ -94,7 +95,7 @@ void measure_missing(const StackView& view, Side& rows, Side& columns) {
   }
 }
 
-// `norm` may give a norm's statistics and parameters, and has nothing else set.
+// `norm` may give a norm's statistics and parameters, and `rows.known` for either orientation.
 QuantizeResult quantized(at::TensorList stack, const QuantizeJob& norm, OptionalText rows_text,
                          OptionalText columns_text, const OptionalTensor& rows_amax,
                          const OptionalTensor& columns_amax, bool wants_block_amax,
@@ -128,8 +129,8 @@ QuantizeResult quantized(at::TensorList stack, const QuantizeJob& norm, Optional
     columns.amax = one_amax ? rows.amax : columns.amax;
     columns.prepare_amax();
     measure_missing(view, rows, columns);
-    view.for_each_band({.rows = rows.orientation(),
-                        .columns = columns.orientation(),
+    view.for_each_band({.rows = rows.orientation(norm.rows.known),
+                        .columns = columns.orientation(norm.rows.known),
                         .block_amax = writable<float>(block_amax),
                         .column_sums = writable<float>(column_sums),
                         .statistics = norm.statistics,
@@ -160,7 +161,8 @@ QuantizeResult stack_quantize(at::TensorList stack, OptionalText rows, OptionalT
 std::tuple<Tensor, Tensor> norm_quantize(const Tensor& x, const Tensor& statistics,
                                          const OptionalTensor& weight, const OptionalTensor& bias,
                                          at::ScalarType normalized_dtype, std::string_view scaling,
-                                         bool transposes, const OptionalTensor& amax) {
+                                         bool transposes, const OptionalTensor& amax,
+                                         const OptionalTensor& step) {
   check_norm_input(x);
   check_parameter(weight, "weight", x);
   check_parameter(bias, "bias", x);
@@ -168,13 +170,18 @@ std::tuple<Tensor, Tensor> norm_quantize(const Tensor& x, const Tensor& statisti
   check_count(statistics, "statistics", row_count(x.sym_sizes()) * 2);
   TORCH_CHECK_VALUE(is_given(amax) || !parse_scaling(scaling).tile.spans_axis(), "the tiles of ",
                     scaling, " span an axis. Pass the amax that the norm reported.");
+  if (is_given(step)) {
+    check_floats(*step, "step", x);
+    check_count(*step, "step", kStepSize);
+  }
   QuantizeJob norm{.affine = {.normalized_dtype = checked_dtype(normalized_dtype, "dtype")}};
-  std::array tensors{x, statistics, or_undefined(weight), or_undefined(bias)};
+  std::array tensors{x, statistics, or_undefined(weight), or_undefined(bias), or_undefined(step)};
   if (!x.is_meta()) {
     std::ranges::transform(tensors, tensors.begin(), packed);
     norm.statistics = readable<RowStatistics>(tensors[1]);
     norm.affine.weight = as_parameter(tensors[2]);
     norm.affine.bias = as_parameter(tensors[3]);
+    norm.rows.known = readable<float>(tensors[4]);  // The input's comes first.
   }
   const QuantizeResult parts =
       transposes ? quantized(tensors[0], norm, {}, scaling, {}, amax, false, false)

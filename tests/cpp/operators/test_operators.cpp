@@ -64,7 +64,7 @@ TEST_CASE("a norm that is cast writes nothing in high precision") {
   harness::traffic = {};
   const auto [none, statistics, amax] =
       ops::norm_forward(x, x[0], {}, 1e-5, false, at::kFloat, "tensor", false, {});
-  ops::norm_quantize(x, statistics, x[0], {}, at::kFloat, "e4m3/0x0/none", false, amax);
+  ops::norm_quantize(x, statistics, x[0], {}, at::kFloat, "e4m3/0x0/none", false, amax, {});
   check_cost({"norm, then cast", 2, 0, 2 + 3});
 
   harness::traffic = {};
