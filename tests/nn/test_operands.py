@@ -24,7 +24,8 @@ class Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "torchfp8":
-            self.calls.append((func.__name__.removesuffix(".default"), tuple(args[0].shape)))
+            first = args[0][0] if isinstance(args[0], list) else args[0]
+            self.calls.append((func.__name__.removesuffix(".default"), tuple(first.shape)))
         return func(*args, **(kwargs or {}))
 
     def on(self, shape):

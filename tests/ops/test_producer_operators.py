@@ -104,6 +104,17 @@ def test_a_norms_cast_is_that_of_its_output(device, dtype, scaling):
         assert_same_bytes(cast, expected[2 * side :][:2])
 
 
+@pytest.mark.parametrize("remembered", [0.0, 0.5, 100.0])
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_norms_cast_scales_by_the_history_once_there_is_one(device, remembered, side):
+    x, scaling = torch.randn(131, 264, device=device), "e4m3/0x0/none"
+    y, statistics, amax = ops._norm_forward(x, None, None, 1e-5, False, x.dtype, "tensor")
+    step = torch.tensor([remembered, 7, 7, 7], device=device)
+    chosen = step[:1] if remembered else amax
+    cast = ops._norm_quantize(x, statistics, None, None, x.dtype, scaling, bool(side), amax, step)
+    assert_same_bytes(cast, ops.quantize(y, scaling, scaling, chosen, chosen)[2 * side :][:2])
+
+
 @pytest.mark.parametrize("heights", [(256, 128, 128), (128, 48), (48, 16, 20)])
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_a_stacks_cast_is_that_of_its_concatenation(device, heights, scaling):
