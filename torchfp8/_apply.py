@@ -10,7 +10,6 @@ from torchfp8._conversion import (
     classes,
     expert_lora,
     fused_loss,
-    rounding,
     scaling_state,
     sharing,
     storing,
@@ -78,7 +77,9 @@ def _apply(model: nn.Module, plan: Plan) -> None:
         storing.store(site, reason)
     for site in plan.unstoring:
         storing.restore(site)
-    rounding.choose(converted)
+    for site, state in converted:
+        state.is_transposed = site.transposed
+        state.notice_weight(site.module._parameters.get(site.parameter))
     sharing.remove(model)
     if plan.fuse is False:
         fusion.unfuse(model)

@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 
 from torchfp8._native import _C
-from torchfp8._scaling import Scaling, parse_scaling, rounded, runs_along_rows
+from torchfp8._scaling import Scaling, parse_scaling, runs_along_rows
 
 GEMM_NAMES = ("output", "grad_input", "grad_weight")
 LONGEST_HISTORY = 1 << 20
@@ -163,18 +163,6 @@ def fp8_gemms(recipe: Recipe) -> Iterator[tuple[str, Gemm]]:
     for name in GEMM_NAMES:
         if (gemm := getattr(recipe, name)) is not None:
             yield name, gemm
-
-
-def with_weight_rounded(recipe: Recipe, stochastically: bool) -> Recipe:
-    """An equal recipe. Where backward's weight is forward's, transposed, it takes those codes."""
-    output, grad_input = recipe.output, recipe.grad_input
-    if output is None:
-        return recipe
-    weight = rounded(output.b, stochastically)
-    if grad_input is not None and grad_input.b == weight and weight.tile[0] != 1:
-        grad_input = replace(grad_input, b=weight)
-    result = replace(recipe, output=replace(output, b=weight), grad_input=grad_input)
-    return recipe if result.text == recipe.text else result
 
 
 def as_recipe(recipe: str | Recipe) -> Recipe:

@@ -9,7 +9,6 @@ import torch
 
 FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 ROUNDINGS = ("none", "pow2", "e8m0", "e8m0_floor")
-STOCHASTIC = "/stochastic"
 TILES_ALONG_ROWS = ((0, 0), (1, 0), (1, 32), (1, 128), (128, 128))
 
 
@@ -50,17 +49,12 @@ class Scaling:
 
 @cache
 def parse_scaling(text: str) -> Scaling:
-    name, tile, rounding, *stochastic = text.split("/")
+    name, tile, rounding = text.split("/")[:3]
     rows, columns = tile.split("x")
     dtype = next(dtype for dtype, known in FORMATS.items() if known == name)
-    return rounded(Scaling(dtype, (int(rows), int(columns)), rounding), bool(stochastic))
-
-
-def rounded(scaling: Scaling, stochastically: bool) -> Scaling:
-    """An equal one, since its codes mean the same: Note [Weights on FP8's grid]."""
-    result = replace(scaling)
-    object.__setattr__(result, "text", result.text + STOCHASTIC * stochastically)
-    return result
+    scaling = Scaling(dtype, (int(rows), int(columns)), rounding)
+    object.__setattr__(scaling, "text", text)  # It may end in "/stochastic", for the operators.
+    return scaling
 
 
 def transposed(scaling: Scaling) -> Scaling:

@@ -196,7 +196,12 @@ def _arithmetic_of(model: nn.Module) -> str:
     def of_site(site: Site) -> object:
         stored = stored_weight(site)
         scaling = None if stored is None else stored.form.scaling
-        return site.state and (site.state.recipe, site.state.fuse, scaling)
+        return site.state and (
+            site.state.recipe,
+            site.state.fuse,
+            site.state.is_stochastic,
+            scaling,
+        )
 
     return str({name: of_site(site) for name, site in _by_name(model).items()})
 
@@ -237,16 +242,15 @@ def _convert_like(reference: nn.Module, policy: nn.Module, stores: bool) -> None
             experts=has_experts or None,
             fsdp_all_gather=gathers,
         )
-    if stores:
-        for name in own.keys() & theirs.keys():
-            _store_like(own[name], theirs[name])
-    elif any(map(_is_stored_by_other_tiles, theirs.values())):
+    convert(reference, fuse=states[0].fuse)
+    for name in own.keys() & theirs.keys():
+        _round_like(own[name], theirs[name], stores)
+    if not stores and any(map(_is_stored_by_other_tiles, theirs.values())):
         warnings.warn(
             "The policy has weights that are stored under another recipe than it runs, which a "
             "reference that TRL moves cannot repeat. Store them under 'rowwise'.",
             stacklevel=2,
         )
-    convert(reference, fuse=states[0].fuse)
     _round_as_with_adapters(reference)
 
 
@@ -255,12 +259,19 @@ def _is_stored_by_other_tiles(site: Site) -> bool:
     return stored is not None and gemm is not None and stored.form.scaling.tile != gemm.b.tile
 
 
-def _store_like(site: Site, namesake: Site) -> None:
+def _round_like(site: Site, namesake: Site, stores: bool) -> None:
     """A stored weight keeps its scaling under any recipe, so no recipe would repeat its bytes."""
     stored, weight = stored_weight(namesake), site.module._parameters.get(site.parameter)
-    if site.state is None or stored is None or type(weight) is not nn.Parameter:
+    if site.state is None or namesake.state is None:
         return
-    if weight.shape != stored.form.shown_shape:
+    if stored is None:
+        site.state.is_stochastic = namesake.state.is_stochastic
+        return
+    if type(weight) is not nn.Parameter or weight.shape != stored.form.shown_shape:
+        return
+    if not stores:
+        if site.state.is_stochastic:  # Each step's cast would draw other codes than storing did.
+            weight.detach().copy_(store(weight, stored.form))
         return
     if type(stored) is Float8Tensor and stored.dtype == weight.dtype:  # Not a shard.
         values = copy.deepcopy(stored_like(stored, weight.detach()).detach()).to(weight.device)

@@ -64,6 +64,17 @@ std::optional<Gemm> parse_gemm(std::string_view text) {
   return Gemm{.a = a, .b = b, .fast_accum = !text.empty()};
 }
 
+Recipe with_stochastic_weight(Recipe recipe) {
+  if (recipe.output) {
+    Scaling& weight = recipe.output->b;
+    if (recipe.grad_input && recipe.grad_input->b == weight && weight.tile.rows != 1) {
+      recipe.grad_input->b.stochastic = true;
+    }
+    weight.stochastic = true;
+  }
+  return recipe;
+}
+
 }  // namespace
 
 Tile checked_tile(int64_t rows, int64_t columns) {
@@ -89,6 +100,9 @@ Scaling parse_scaling(std::string_view text) {
 }
 
 Recipe parse_recipe(std::string_view text) {
+  if (constexpr std::string_view kSuffix = ";stochastic"; text.ends_with(kSuffix)) {
+    return with_stochastic_weight(parse_recipe(text.substr(0, text.rfind(';'))));
+  }
   for (const auto& [name, preset] : kPresets) {
     if (text == name) {
       return parse_recipe(preset);

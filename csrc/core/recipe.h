@@ -2,7 +2,8 @@
 //
 //   scaling  e4m3/1x128/pow2, then "/stochastic" for a weight that is rounded so
 //   GEMM     "<scaling of A> <scaling of B>", then " fast" for fast accumulation; or "high"
-//   recipe   "<output>;<grad_input>;<grad_weight>", or a preset's name
+//   recipe   "<output>;<grad_input>;<grad_weight>", or a preset's name; then ";stochastic" to
+//            round forward's weight so, and backward's too where that is its transpose
 #pragma once
 
 #include <array>

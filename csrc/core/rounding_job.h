@@ -10,8 +10,8 @@ struct RoundingJob {
   Matrix x;
   Scaling scaling;
   const void* scale;  // Placed by scale_index().
-  // One value. Without it, a draw depends only on an element's column and value, so that the rows
-  // get the same codes however they are sharded or stacked.
+  // One value. Without it, a draw depends only on an element's column and the codes around it.
+  // Rows then get the same codes however they are sharded or stacked, and a small step moves few.
   const int64_t* seed;
   uint8_t* data;  // [padded(rows), padded(columns)]. The padding is left as it is.
   // `scale` and `data` are those of a matrix that has these rows too.
@@ -45,7 +45,12 @@ struct RoundingJob {
     const auto other = static_cast<uint8_t>(near < size ? nearest + 1 : nearest - 1);
     const float far = from_bits(magnitude(decode(other, format)));
     const float share = (size - near) / (far - near);
-    return draw(row, column, value) < share ? other : nearest;
+    if (seed != nullptr) {
+      const uint64_t place = static_cast<uint64_t>(*seed) + mixed((row * x.columns) + column + 1);
+      return draw(place, to_bits(value)) < share ? other : nearest;
+    }
+    const float threshold = draw(column + 1, smaller(nearest, other));  // From the smaller code.
+    return (near < size ? threshold : 1 - threshold) < share ? other : nearest;
   }
 
   TORCHFP8_INLINE float in_dtype(float value) const {
@@ -64,12 +69,8 @@ struct RoundingJob {
   }
 
   // Uniform in [0, 1).
-  TORCHFP8_INLINE float draw(int64_t row, int64_t column, float value) const {
-    const uint64_t of_place =
-        seed == nullptr
-            ? mixed(column + 1)
-            : mixed(static_cast<uint64_t>(*seed) + mixed((row * x.columns) + column + 1));
-    return static_cast<float>(mixed(of_place + to_bits(value)) >> 40U) * 0x1p-24F;
+  static TORCHFP8_INLINE float draw(uint64_t place, uint32_t bits) {
+    return static_cast<float>(mixed(mixed(place) + bits) >> 40U) * 0x1p-24F;
   }
 };
 

@@ -169,6 +169,21 @@ class ReadsItsDevicesName(Mlp):
         return self.down(hidden * 0.5 if f"{x.device}" == "cpu" else hidden)
 
 
+class ReadsItsDevicesType(Mlp):
+    def forward(self, x):
+        hidden = F.silu(self.gate(x)) * self.up(x)
+        return self.down(hidden * 0.5 if x.device.type == "cpu" else hidden)
+
+
+class MatchesItsShape(Mlp):
+    def forward(self, x):
+        hidden = F.silu(self.gate(x)) * self.up(x)
+        match x.shape:
+            case (*_, _):
+                return self.down(hidden * 0.5)
+        return self.down(hidden)
+
+
 class CatchesEverything(Mlp):
     def forward(self, x):
         hidden = F.silu(self.gate(x)) * self.up(x)
@@ -261,6 +276,8 @@ class StaysNarrow(WrittenOutNorm):
         ComparesIdentityInside,
         LooksInASet,
         ReadsItsDevicesName,
+        ReadsItsDevicesType,
+        MatchesItsShape,
         CatchesEverything,
         ImportsItsLog,
         HalvesTwoCalls,

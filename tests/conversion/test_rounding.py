@@ -10,11 +10,12 @@ from torch import nn
 import torchfp8
 
 KINDS = ["tensorwise", "rowwise", "blockwise", "mxfp8"]
-NOTE = "rounded stochastically, since the model's weights came from FP8"
+PUBLISHED = {"blocks": torchfp8.Scaling(tile=(128, 128)), "rows": torchfp8.Scaling(tile=(1, 0))}
+NOTE = "rounded stochastically, since its values lie near FP8's"
 
 
 def put_on_grid(weight, recipe):
-    scaling = torchfp8.Recipe.preset(recipe).output.b
+    scaling = PUBLISHED.get(recipe) or torchfp8.Recipe.preset(recipe).output.b
     weight.data.copy_(torchfp8.quantize(weight.detach(), scaling).dequantize())
 
 
@@ -49,8 +50,52 @@ def test_the_forward_pass_shows_a_change(device, recipe, size, changes_first):
         torchfp8.convert_to_float8(layer, recipe)
     exact = layer.weight.detach().float() - before
     assert kept(layer(eye).T.float() - before, exact) == pytest.approx(1, abs=0.05)
-    assert layer.recipe == torchfp8.Recipe.preset(recipe)
+    assert layer.recipe is torchfp8.Recipe.preset(recipe)
     assert is_noted(layer) == {True}
+
+
+@pytest.mark.parametrize("source", [*PUBLISHED, *KINDS])
+@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])
+def test_a_later_load_and_another_recipe_keep_a_change_in_every_block(device, source, recipe):
+    given, eye = layer_from_fp8(source, device, torch.float32), torch.eye(512, device=device)
+    layer = torchfp8.convert_to_float8(nn.Linear(512, 1024, bias=False, device=device), "mxfp8")
+    layer.load_state_dict(given.state_dict())
+    with torchfp8.autocast(recipe=recipe):
+        before = layer(eye).T
+        change(layer.weight, 0.02)
+        shown, exact = layer(eye).T - before, layer.weight - given.weight
+    for rows, own in zip(shown.split(128), exact.split(128), strict=True):
+        shares = list(map(kept, rows.split(128, 1), own.split(128, 1)))
+        assert shares == pytest.approx([1] * 4, abs=0.15)
+
+
+@pytest.mark.parametrize("source", PUBLISHED)
+def test_a_change_since_fp8_is_found_and_survives_storing_under_other_scales(source):
+    layer = layer_from_fp8(source)
+    before = layer.weight.detach().float()
+    change(layer.weight, 0.03)
+    exact = layer.weight.detach().float() - before
+    assert is_noted(torchfp8.convert_to_float8(layer, "blockwise")) == {True}
+    stored = torchfp8.convert_to_float8(layer.requires_grad_(False), store_frozen=True).weight
+    shares = list(map(kept, (stored.float() - before).split(32), exact.split(32)))
+    assert shares == pytest.approx([1] * len(shares), abs=0.06)
+
+
+def test_a_tiny_step_moves_few_codes(device):
+    weight, text = torch.randn(256, 256, device=device), "e4m3/1x0/pow2/stochastic"
+    moved = weight + 1e-4 * torch.randn_like(weight)
+    before, after = (torch.ops.torchfp8.quantize(x, text)[0].float() for x in (weight, moved))
+    assert (before != after).float().mean() < 0.02
+
+
+@pytest.mark.parametrize("emptied", ["flat", "freed"])
+def test_a_weight_that_a_wrapper_has_taken_away_is_not_read(emptied):
+    layer = torchfp8.convert_to_float8(nn.Linear(64, 64))
+    if emptied == "flat":
+        layer.weight.data = torch.empty(0)
+    else:
+        layer.weight.untyped_storage().resize_(0)
+    assert not torchfp8.convert_to_float8(layer, "rowwise")._float8.is_stochastic
 
 
 @pytest.mark.parametrize("recipe", [*KINDS, "delayed"])
@@ -69,23 +114,21 @@ def test_compiled_reused_and_copied_layers_draw_the_same_codes(device, recipe):
         assert_identical([step(compiled), step(reusing)], [step(layer)] * 2)
 
 
-@pytest.mark.parametrize("recipe", KINDS)
-@pytest.mark.parametrize("features", [512, 768, 4096])
+@pytest.mark.parametrize("features", [100, 512, 768, 1280, 4096, 5120])
 @pytest.mark.parametrize("initialize", ["normal_", "kaiming_uniform_", "trunc_normal_"])
-def test_new_bf16_weights_round_to_nearest(recipe, features, initialize):
+def test_new_bf16_weights_round_to_nearest(features, initialize):
     layer = nn.Linear(features, 128, dtype=torch.bfloat16)
     getattr(nn.init, initialize)(layer.weight)
-    assert is_noted(torchfp8.convert_to_float8(layer, recipe)) == {False}
-
-
-def test_a_later_conversion_follows_the_weights_and_the_recipe():
-    layer = torchfp8.convert_to_float8(layer_from_fp8("mxfp8").requires_grad_(False), "mxfp8")
-    torchfp8.convert_to_float8(layer, store_frozen=True)
-    assert is_noted(layer) == {False}
-    assert layer.weight.scaling.text == "e4m3/1x32/e8m0"
-    assert is_noted(torchfp8.convert_to_float8(layer, store_frozen=False)) == {True}
-    nn.init.normal_(layer.weight)
     assert is_noted(torchfp8.convert_to_float8(layer)) == {False}
+
+
+def test_only_converting_back_ends_it():
+    layer = torchfp8.convert_to_float8(layer_from_fp8("mxfp8").requires_grad_(False), "mxfp8")
+    assert is_noted(torchfp8.convert_to_float8(layer, store_frozen=True)) == {False}
+    assert is_noted(torchfp8.convert_to_float8(layer, store_frozen=False)) == {True}
+    layer.load_state_dict({"weight": torch.randn(1024, 512)})
+    assert is_noted(torchfp8.convert_to_float8(layer, "rowwise")) == {True}
+    assert is_noted(torchfp8.convert_to_float8(torchfp8.convert_from_float8(layer))) == {False}
 
 
 @pytest.mark.parametrize("recipe", KINDS)

@@ -52,7 +52,11 @@ struct Cast {
         scale(backend, scale_count(given, lines, depth) * (given.is_mx() ? 1 : 4)) {}
 
   Orientation orientation(const float* amax = nullptr) const {
-    return {scaling, amax, kAmaxCandidates, nullptr, data.data(), scale.data()};
+    return {.scaling = scaling,
+            .amax = amax,
+            .candidates = kAmaxCandidates,
+            .data = data.data(),
+            .scale = scale.data()};
   }
 
   void check(const reference::Fp8Matrix& expected) const {

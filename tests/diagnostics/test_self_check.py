@@ -44,7 +44,7 @@ def test_the_checks_run_every_operator(device):
     called |= operators_run_by([*layers, mlp[0]])
     # These have no kernel and no backward of their own.
     plain = "_share_after_backward _to_payload _cut_payload _from_payloads _write_stored"
-    plain += " _rounded _cast_totals _scale_spread _needs_stochastic_casts"
+    plain += " _rounded _cast_totals _scale_spread _came_from_fp8"
     unchecked = ours(torch._C._dispatch_get_all_op_names()) - called
     assert unchecked <= {f"torchfp8::{name}" for name in plain.split()}
 

@@ -22,6 +22,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     CheckpointImpl,
     checkpoint_wrapper,
 )
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
 import torchfp8
@@ -59,6 +60,18 @@ def test_weights_that_came_from_fp8_draw_the_unsharded_codes(device, recipe):
     convert(model.requires_grad_(), recipe)
     assert "stochastically" in str(torchfp8.summary(model))
     check_training(model, functools.partial(shard, device=device), device, 4)
+
+
+@pytest.mark.ranks(2)
+def test_every_rank_notices_weights_from_fp8_that_one_rank_loads(device):
+    source = stack(device, widths_for("blockwise")).requires_grad_(False)
+    entries = torchfp8.convert_to_float8(source, store_frozen=True).state_dict()
+    model = convert(stack(device, widths_for("blockwise")), "rowwise")
+    shard_as_fp8(model, device)
+    own = {key: x.clone() for key, x in entries.items() if torch.distributed.get_rank() == 0}
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, own, options=options)
+    assert all("stochastically" in str(row.notes) for row in torchfp8.summary(model))
 
 
 @pytest.mark.ranks(2)

@@ -190,7 +190,12 @@ def test_a_fused_model_saves_what_the_docs_say(family, bound):
 
 @pytest.mark.parametrize(
     ("family", "recipe", "gigabytes"),
-    [("llama", "blockwise", 9.5), ("qwen3", "blockwise", 10), ("llama", "tensorwise", 11)],
+    [
+        ("llama", "blockwise", 9.5),
+        ("qwen3", "blockwise", 10),
+        ("llama", "tensorwise", 11),
+        ("llama", "delayed", 11),
+    ],
 )
 def test_a_block_moves_calls_and_saves_no_more_than_its_targets(family, recipe, gigabytes):
     sizes = settings.SIZES["full"]

@@ -95,6 +95,20 @@ def reward(completions, **_):
     return [float(len(each)) for each in completions]
 
 
+@pytest.mark.parametrize("stores", [False, True])
+def test_a_reference_rounds_tuned_fp8_weights_as_its_policy_does(make, folder, tmp_path, stores):
+    tuned = torchfp8.convert_to_float8(load(folder).requires_grad_(False), store_frozen=True)
+    for weight in torchfp8.convert_from_float8(tuned).parameters():
+        weight += 0.002 * torch.randn_like(weight)
+    tuned.save_pretrained(tmp_path / "tuned")
+    model = load(tmp_path / "tuned")
+    model.model.layers[0].mlp.requires_grad_(False)
+    callback = [fp8(store_frozen=stores)]
+    trainer = make("DPO", PAIRS, model=model, callback=callback, sync_ref_model=True)
+    assert first_step(trainer)["loss"] == pytest.approx(math.log(2), abs=1e-4)
+    assert "stochastically" in str(torchfp8.summary(trainer.ref_model))
+
+
 @pytest.mark.parametrize("precompute", [False, True])
 @pytest.mark.parametrize("reference", ["made", "given", "adapter off"])
 def test_dpos_first_loss_is_ln_2(make, folder, reference, precompute):

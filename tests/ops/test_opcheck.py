@@ -136,7 +136,7 @@ def test_every_operator_has_a_sample():
         "_loss_in_chunks",
         "_share_after_backward",
         "_write_stored",  # These two read values on the host, so nothing can trace them.
-        "_needs_stochastic_casts",
+        "_came_from_fp8",
         "_grouped_scaled_mm.one_gemm",  # The default overload's kernel.
     )
     names = {name for name in names if not name.startswith(elsewhere)}

@@ -37,7 +37,7 @@ def all_samples():
     yield "_rope_forward", "", (heads, *rope)
     yield "_rope_backward", "", (heads, *rope, heads[:2])
     yield "_rope", "", ([torch.rand(1, 9, 192)], 32, 2, 2, *rope)
-    yield "_needs_stochastic_casts", "", (x, TENSOR)
+    yield "_came_from_fp8", "", (x,)
     yield "_write_stored", "", (*saved, LINE, x * 1.01, x)
     yield "_add_scaled_mm", "", (torch.rand(9, 9), *saved, LINE, *saved, LINE)
     layers = [torch.rand(64, 64, requires_grad=True) for _ in range(3)], [None] * 3, None, []

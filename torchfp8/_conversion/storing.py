@@ -11,7 +11,7 @@ from torchfp8._conversion.sites import Site
 from torchfp8._nn.projection import is_dtensor
 from torchfp8._nn.stored import replace_frozen
 from torchfp8._recipe import Gemm, Recipe
-from torchfp8._scaling import Scaling, is_mx, rounded
+from torchfp8._scaling import Scaling, is_mx
 from torchfp8._tensor import stored as stored_tensors
 from torchfp8._tensor.float8_tensor import Float8Tensor
 from torchfp8._tensor.form import Form
@@ -69,8 +69,7 @@ def _as_stored(site: Site, recipe: Recipe) -> Float8Tensor | None:
         return stored_tensors.stored_again(stored) if stored.is_written else None
     assert recipe.output is not None
     weight = site.module.get_parameter(site.parameter)
-    scaling = rounded(recipe.output.b, stochastically=False)  # Storing decides that for itself.
-    return stored_tensors.store(weight, Form(scaling, site.shape, site.transposed))
+    return stored_tensors.store(weight, Form(recipe.output.b, site.shape, site.transposed))
 
 
 def check_restorable(site: Site) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import nn
 
-from torchfp8._conversion import fused_loss, rounding, storing
+from torchfp8._conversion import fused_loss, storing
 from torchfp8._conversion.scaling_state import unused_histories
 from torchfp8._conversion.sites import Site
 from torchfp8._diagnostics.runs import have_run
@@ -42,13 +42,19 @@ def _few_rows(model: nn.Module, sites: Sequence[Site]) -> Iterable[tuple[Site, s
             )
 
 
+def _stochastic(model: nn.Module, sites: Sequence[Site]) -> Iterable[tuple[Site, str]]:
+    for site in sites:
+        if site.state and site.state.is_stochastic and storing.stored_weight(site) is None:
+            yield site, "rounded stochastically, since its values lie near FP8's"
+
+
 NOTES: list[Notes] = [
     _replaced_recipe,
     _few_rows,
     _fused_loss,
     _unused_history,
     storing.notes,
-    rounding.notes,
+    _stochastic,
 ]
 
 

@@ -197,6 +197,7 @@ def _round_again(x: Tensor) -> Results:
     for scaling in SCALINGS:
         _, scale = ops._round_weight(x, scaling.text)
         yield ops._round_weight(x, scaling.text, scale)[0]
+        yield ops._stack_quantize([x[:128], x[-128:] * 2], f"{scaling.text}/stochastic", None)[0]
 
 
 def _history(x: Tensor) -> Results:

@@ -12,6 +12,7 @@ from torchfp8._nn.projection import reused_weight
 from torchfp8._nn.stand_in import member, runs_only_forward
 from torchfp8._recipe import Recipe
 from torchfp8._state.history import AmaxState
+from torchfp8._state.site_state import text_for
 from torchfp8._tensor.float8_tensor import DTYPES, Float8Tensor, is_written
 from torchfp8._tensor.operand import LINE, WHOLE, CastSpec, Operand
 from torchfp8._torch_compat import PLAIN_TENSORS, opaque_to_dynamo, register_opaque
@@ -115,7 +116,7 @@ def block(
                 ]
                 operands += [None] * (size - 1)
     before = (x, *_as_arguments(norm), weights, biases, steps, pendings)
-    text = "tensorwise" if recipe is None else recipe.text
+    text = "tensorwise" if recipe is None else text_for(recipe, states)
     after = (activation, packed, residual, returns_input, returns_normalized)
     if not any(isinstance(weight, Float8Tensor) for weight in weights):
         settings = (text, compiling, stacks)

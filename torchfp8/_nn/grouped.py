@@ -10,7 +10,7 @@ from torch import Tensor
 from torchfp8._native import ops
 from torchfp8._nn.projection import HIGH_PRECISION, as_arguments, is_dtensor, operand_of
 from torchfp8._recipe import PRESETS, Recipe, as_recipe
-from torchfp8._state.site_state import Observer, SiteState
+from torchfp8._state.site_state import Observer, SiteState, text_for
 from torchfp8._tensor.float8_tensor import Float8Tensor, is_written
 from torchfp8._tensor.operand import CastSpec, Operand, casts_for
 from torchfp8._torch_compat import GROUPED_MMS, checkpoint_like, opaque_to_dynamo, register_opaque
@@ -99,11 +99,12 @@ def run_experts(
     """Calls csrc/ops/autograd/experts.cpp. `gate` is its text, its bias and the rows' weights."""
     weights = [None if stack is None else stack.weight for stack in (first, down)]
     reused = [None if x is None else _begin_call(x, recipe, input) for x in (first, down)]
+    text = text_for(recipe, [x.state for x in (first, down) if x and x.state])
     if not any(isinstance(weight, Float8Tensor) for weight in weights):
-        return _call(input, offsets, recipe.text, weights, reused, gate)
+        return _call(input, offsets, text, weights, reused, gate)
     if torch.compiler.is_dynamo_compiling():
         register_opaque()
-    return _call_quantized(input, offsets, recipe.text, weights, reused, gate)
+    return _call_quantized(input, offsets, text, weights, reused, gate)
 
 
 def _begin_call(stack: Stack, recipe: Recipe, input: Tensor) -> Operand | None:
@@ -115,7 +116,7 @@ def _begin_call(stack: Stack, recipe: Recipe, input: Tensor) -> Operand | None:
         state.mark_rows(input.shape[0], weight.shape[0])
     if torch.compiler.is_compiling() or state.reuse is None or stack.source is None:
         return None
-    spec = casts_for(recipe.text, torch.is_grad_enabled()).weight
+    spec = casts_for(text_for(recipe, [state]), torch.is_grad_enabled()).weight
     return state.reuse.stack_operand(weight, stack.source, spec)
 
 

@@ -78,6 +78,9 @@ class Converted(StoresWeights):
         for state in states_of(self):
             state.notice_loaded_weights()
         super()._load_from_state_dict(*args, **kwargs)
+        for name, weight in self._parameters.items():
+            if (own := vars(self).get(attribute_for(name))) is not None:
+                own.notice_weight(weight)
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchfp8._native import ops
 from torchfp8._recipe import Recipe
-from torchfp8._state.site_state import Call, SiteState
+from torchfp8._state.site_state import Call, SiteState, text_for
 from torchfp8._tensor.float8_tensor import Float8Tensor, is_written
 from torchfp8._tensor.operand import CastSpec, Operand, casts_for, casts_of_call
 from torchfp8._torch_compat import opaque_to_dynamo, register_opaque
@@ -34,7 +34,9 @@ def project(
         amax_state = state.state_for(recipe.history, input.device)
         amaxes, pending = amax_state.begin_step(recipe.history), amax_state.pending
     own_history = recipe is state.recipe or recipe.history == state.recipe.history
-    call = Call(recipe.text, amaxes, pending, torch.compiler.is_compiling(), own_history)
+    call = Call(
+        text_for(recipe, [state]), amaxes, pending, torch.compiler.is_compiling(), own_history
+    )
 
     if is_dtensor(input) or is_dtensor(weight):
         output = state.parallel.linear(input, weight, bias, recipe.history, call)
@@ -66,7 +68,7 @@ def reused_weight(
     """The casts of a weight or a stack, inside `reuse_weights`."""
     if (reuse := states[0].reuse) is None or any(state.reuse is None for state in states):
         return None
-    spec = casts_for(recipe.text, grad_input).weight
+    spec = casts_for(text_for(recipe, states), grad_input).weight
     return reuse.operand(weights, spec, recipe.history, delayed_amaxes)
 
 

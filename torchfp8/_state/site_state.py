@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Protocol, SupportsIndex
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol, SupportsIndex, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
+from torchfp8._native import ops
 from torchfp8._recipe import History, Recipe
 from torchfp8._state.autocast import current_setting
 from torchfp8._state.checkpoints import as_in_forward
 from torchfp8._state.history import AmaxState
 from torchfp8._state.reuse import ReusedWeight
-from torchfp8._torch_compat import set_while_tracing, untraced
+from torchfp8._torch_compat import is_tracing_operators, set_while_tracing, untraced
 
 # For each expert. By calculation, casting its weights cancels an H100's gain below 600 to 800.
 FEWEST_PAYING_ROWS = 700
@@ -120,6 +121,10 @@ class SiteState:
     adds_residual = True
     #: Why `store_frozen=True` left the weight in high precision.
     why_not_stored: str | None = None
+    #: Whether its casts round stochastically: Note [Weights on FP8's grid].
+    is_stochastic = False
+    #: Whether its weight lies as [in_features, out_features].
+    is_transposed = False
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         self.set_recipe(recipe, device)
@@ -203,6 +208,14 @@ class SiteState:
         states = (self.amax_state, *vars(self.for_autocast).values())
         return [each for each in states if isinstance(each, AmaxState)]
 
+    def notice_weight(self, weight: Tensor | None) -> None:
+        """Once stochastic, it stays so. A run that resumes then rounds as it did."""
+        local = getattr(weight, "_local_tensor", weight)
+        own = getattr(local, "master", local)  # That of a shard that is gathered as FP8.
+        if not self.is_stochastic and _is_readable(own):
+            matrix = own.detach()[(0,) * (own.dim() - 2)]
+            self.is_stochastic = ops._came_from_fp8(matrix.mT if self.is_transposed else matrix)
+
     def notice_loaded_weights(self) -> None:
         for state in self.amax_states():
             state.notice_loaded_weights()
@@ -212,6 +225,21 @@ class SiteState:
         self.for_autocast.device = device
         for state in self.amax_states():
             state.move_to(device)
+
+
+def text_for(recipe: Recipe, states: Sequence[SiteState]) -> str:
+    """The recipe as the operators take it, for one call that multiplies by these weights."""
+    for state in states:
+        if state.is_stochastic:
+            return recipe.text + ";stochastic"
+    return recipe.text
+
+
+def _is_readable(x: Any) -> TypeGuard[Tensor]:
+    """Wrappers that shard or offload a weight leave it flat, or without memory."""
+    if type(x) not in (Tensor, nn.Parameter) or is_tracing_operators() or x.is_meta:
+        return False
+    return x.layout == torch.strided and x.dim() > 1 and x.numel() > 0 and x.data_ptr() != 0
 
 
 def attribute_for(parameter: str) -> str:

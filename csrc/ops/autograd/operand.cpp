@@ -156,7 +156,8 @@ Operand with_casts(at::TensorList x, Operand known, const CastSpec& spec,
   const CastSpec missing = missing_from(known, spec);
   if (missing.colwise && missing.colwise->stochastic) {
     // Only rows are rounded so. Their transpose gives backward the codes that forward drew.
-    known.rowwise_amax = known.colwise_amax;
+    const Tensor& amax = known.colwise_amax;
+    known.rowwise_amax = amax.defined() && amax.dim() == 2 ? amax.t().contiguous() : amax;
     known = with_casts(x, known, {.rowwise = missing.colwise}, options);
     known.colwise = transposed(known.rowwise);
     return known;

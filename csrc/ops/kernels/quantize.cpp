@@ -136,7 +136,7 @@ QuantizeResult quantized(at::TensorList stack, const QuantizeJob& norm, Optional
                         .statistics = norm.statistics,
                         .affine = norm.affine},
                        [&](const QuantizeJob& job) { kernels.quantize(job); });
-    if (rows.out.scaling.stochastic) {
+    if (rows.out.scaling.stochastic && norm.statistics == nullptr) {
       round_again(kernels, view, rows.out);
     }
   });

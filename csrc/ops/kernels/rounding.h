@@ -4,7 +4,7 @@
 // Neighbouring e4m3 values lie 6% to 12% apart, and a fine-tune's change is mostly smaller.
 // Rounding to nearest would give back the old codes, so such values are rounded stochastically. Any
 // other weight is rounded to nearest, which has less error. The values show which kind a weight is:
-// as it is stored or exported, or else at conversion, which then marks the recipe's scaling.
+// as it is stored or exported, and as it is converted or loaded, for the casts of each step.
 #pragma once
 
 #include "core/kernels.h"

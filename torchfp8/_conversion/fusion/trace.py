@@ -129,6 +129,8 @@ class _Proxy(fx.Proxy):
         tracer: Any = self.tracer
         if name.startswith("_"):
             raise AttributeError(name)
+        if name == "type" and self.node.args[1:] == ("device",):
+            raise _Refused  # It is no method, as a tensor's is.
         if name in _OPERATIONS:
             return lambda *args, **kw: tracer.create_proxy("call_method", name, (self, *args), kw)
         if name not in _PROPERTIES:
@@ -290,6 +292,8 @@ def _hides_a_branch(code: types.CodeType) -> bool:
     for first, second in itertools.pairwise(dis.get_instructions(code)):
         # No proxy can intercept `is`, so it would answer False. Only `is None` is right that way.
         if second.opname == "IS_OP" and (first.opname, first.argval) != ("LOAD_CONST", None):
+            return True
+        if second.opname in ("MATCH_CLASS", "MATCH_SEQUENCE"):  # These ask for the proxy's type.
             return True
         # A bare `except` would catch `_Refused`. Python 3.10 starts one with a jump to two pops.
         is_old_handler = first.opname == "POP_TOP" and first.is_jump_target

@@ -157,7 +157,8 @@ class WeightShard:
             own = amaxes.view(runs, -1)[:, self.rank * length :][:, :length].flatten()
             own = functional.pad(own, (0, row_sharding.chunk - len(own)))
         text, rows = self.form.scaling.text, row_sharding.padded(self.as_matrix(local)[None])
-        data, scale, *_ = ops.quantize(rows, text, None, own)
+        rounding = "/stochastic" if self.state.site.is_stochastic else ""
+        data, scale, *_ = ops.quantize(rows, text + rounding, None, own)
         carried = scale if self.carries_scales else None
         payload = concatenated(ops._to_payload(data, carried, row_sharding, text, False))
         # With uneven shards, FSDP2 accepts no other shape.
