@@ -78,7 +78,6 @@ def _apply(model: nn.Module, plan: Plan) -> None:
     for site in plan.unstoring:
         storing.restore(site)
     for site, state in converted:
-        state.is_transposed = site.transposed
         state.notice_weight(site.module._parameters.get(site.parameter))
     sharing.remove(model)
     if plan.fuse is False:

@@ -54,7 +54,7 @@ def test_the_forward_pass_shows_a_change(device, recipe, size, changes_first):
     assert is_noted(layer) == {True}
 
 
-@pytest.mark.parametrize("source", [*PUBLISHED, *KINDS])
+@pytest.mark.parametrize("source", KINDS)
 @pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])
 def test_a_later_load_and_another_recipe_keep_a_change_in_every_block(device, source, recipe):
     given, eye = layer_from_fp8(source, device, torch.float32), torch.eye(512, device=device)
@@ -70,15 +70,17 @@ def test_a_later_load_and_another_recipe_keep_a_change_in_every_block(device, so
 
 
 @pytest.mark.parametrize("source", PUBLISHED)
-def test_a_change_since_fp8_is_found_and_survives_storing_under_other_scales(source):
-    layer = layer_from_fp8(source)
-    before = layer.weight.detach().float()
-    change(layer.weight, 0.03)
-    exact = layer.weight.detach().float() - before
-    assert is_noted(torchfp8.convert_to_float8(layer, "blockwise")) == {True}
-    stored = torchfp8.convert_to_float8(layer.requires_grad_(False), store_frozen=True).weight
-    shares = list(map(kept, (stored.float() - before).split(32), exact.split(32)))
-    assert shares == pytest.approx([1] * len(shares), abs=0.06)
+@pytest.mark.parametrize("recipe", KINDS)
+def test_tiles_with_scales_of_their_own_keep_a_change_when_rounded_to_nearest(source, recipe):
+    layer = nn.Linear(2048, 2048, bias=False)
+    spread = torch.randn(16, 16).mul(0.2).exp().repeat_interleave(128, 0).repeat_interleave(128, 1)
+    put_on_grid(nn.init.normal_(layer.weight).detach().mul_(spread), source)
+    assert is_noted(torchfp8.convert_to_float8(layer, recipe)) == {False}
+    before = layer.weight.detach().clone()
+    change(layer.weight, 0.01)
+    after, scaling = layer.weight.detach(), layer.recipe.output.b
+    old, new = (torchfp8.quantize(x, scaling).dequantize() for x in (before, after))
+    assert kept(new - old, after - before) > 0.95
 
 
 def test_a_tiny_step_moves_few_codes(device):

@@ -123,8 +123,6 @@ class SiteState:
     why_not_stored: str | None = None
     #: Whether its casts round stochastically: Note [Weights on FP8's grid].
     is_stochastic = False
-    #: Whether its weight lies as [in_features, out_features].
-    is_transposed = False
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         self.set_recipe(recipe, device)
@@ -213,8 +211,7 @@ class SiteState:
         local = getattr(weight, "_local_tensor", weight)
         own = getattr(local, "master", local)  # That of a shard that is gathered as FP8.
         if not self.is_stochastic and _is_readable(own):
-            matrix = own.detach()[(0,) * (own.dim() - 2)]
-            self.is_stochastic = ops._came_from_fp8(matrix.mT if self.is_transposed else matrix)
+            self.is_stochastic = ops._came_from_fp8(own)
 
     def notice_loaded_weights(self) -> None:
         for state in self.amax_states():
@@ -236,10 +233,10 @@ def text_for(recipe: Recipe, states: Sequence[SiteState]) -> str:
 
 
 def _is_readable(x: Any) -> TypeGuard[Tensor]:
-    """Wrappers that shard or offload a weight leave it flat, or without memory."""
+    """A wrapper that shards or offloads a weight may leave it without memory."""
     if type(x) not in (Tensor, nn.Parameter) or is_tracing_operators() or x.is_meta:
         return False
-    return x.layout == torch.strided and x.dim() > 1 and x.numel() > 0 and x.data_ptr() != 0
+    return x.layout == torch.strided and x.untyped_storage().nbytes() > 0
 
 
 def attribute_for(parameter: str) -> str:

@@ -20,9 +20,10 @@ constexpr int64_t kSamples = 65536;
 constexpr int kHarmonics = 3;
 // Rounding to nearest loses about twice a harmonic's size of a small change.
 constexpr double kLeastHarmonic = 0.015;
-constexpr int64_t kCornerRows = 32;
-constexpr double kLeastCloseness = 0.1;
-constexpr double kClosenessIfUnchanged = 0.98;  // bf16 holds such values only nearly.
+constexpr int64_t kSamplesForSteps = 4096;
+// The first harmonic is 1 on the grid, 0.2 after a change of 3%, and about 0 for an ordinary
+// weight.
+constexpr double kLeastHarmonicForSteps = 0.1;
 
 // The distance between the two codes around a magnitude.
 float step_at(float size, Format format) {
@@ -46,11 +47,17 @@ double harmonic(const std::vector<float>& sizes, Format format, int order) {
   return std::abs(sum) > 5 * std::sqrt(count / 2) ? sum / count : 0;  // Five standard deviations.
 }
 
+// Every `stride`-th element, on the host.
+Tensor sampled(const Tensor& x, int64_t stride) {
+  return x.detach()
+      .take(at::arange(0, x.numel(), stride, x.options().dtype(at::kLong)))
+      .to(at::kCPU, at::kFloat);
+}
+
 // Some magnitudes from all over x, each over its scale.
 std::vector<float> sampled_sizes(const Tensor& x, const Tensor& scale, const Scaling& scaling) {
   const int64_t stride = (x.numel() / kSamples) | 1;
-  const Tensor values = x.take(at::arange(0, x.numel(), stride, x.options().dtype(at::kLong)))
-                            .to(at::kCPU, at::kFloat);
+  const Tensor values = sampled(x, stride);
   const Tensor scales = scale.cpu();
   const Quantized on_host{nullptr, scales.const_data_ptr(), scaling, {x.size(0), x.size(1)}};
   std::vector<float> sizes(values.numel());
@@ -79,57 +86,39 @@ bool came_from_grid(std::vector<float> sizes, Format format) {
   return false;
 }
 
-// The first harmonic of the larger half of `sizes`, at best, if their largest is one of `tops`.
-// torch's CPU initialisers draw bf16 from few values, so the smaller half may crowd in any weight.
-double crowding(std::vector<float> sizes, std::initializer_list<float> tops) {
+// Whether x lies near one e4m3 grid all over, as after scales that are powers of two, or a single
+// one. It needs no recipe and no amax, so a shard serves. Tiles with other scales each lie
+// differently between a recipe's codes, and on average rounding to nearest keeps their change.
+bool came_from_fp8(const Tensor& x) {
+  if (x.is_meta() || x.numel() == 0) {
+    return false;
+  }
+  const Tensor values = sampled(x, (x.numel() / kSamplesForSteps) | 1).abs_();
+  std::vector sizes(readable<float>(values), readable<float>(values) + values.numel());
   std::erase_if(sizes, [](float size) { return !std::isnormal(size); });
   if (sizes.empty()) {
-    return 0;
+    return false;
   }
+  // torch's CPU initialisers draw bf16 from few values, so the smaller half may crowd in any
+  // weight.
   const auto median = sizes.begin() + (std::ssize(sizes) / 2);
   std::ranges::nth_element(sizes, median);
   sizes.erase(sizes.begin(), median);
   const float largest = std::ranges::max(sizes);
-  double best = 0;
-  for (const float top : tops) {
-    std::vector<float> codes = sizes;
+  const auto fits_with_largest_at = [&](float top) {
+    constexpr Format kFormat = Format::kE4M3;
+    std::vector<float> codes(sizes.size());
     std::ranges::transform(sizes, codes.begin(), [&](float size) { return size / largest * top; });
-    const float least = codes[0] + step_at(codes[0], Format::kE4M3);
+    const float bottom = code_below(codes[0] + step_at(codes[0], kFormat), kFormat);
     std::erase_if(codes, [&](float size) {  // Only whole steps count.
-      return size < code_below(least, Format::kE4M3) || size >= code_below(top, Format::kE4M3);
+      return size < bottom || size >= code_below(top, kFormat);
     });
-    best = std::max(best, harmonic(codes, Format::kE4M3, 1));
-  }
-  return best;
-}
-
-// 1 if x's values are e4m3's under any usual scales, 0.2 after a change of 3%, and about 0 for an
-// ordinary weight. It reads the first rows, and of those a corner that lies within one block.
-double closeness_to_grid(const Tensor& x) {
-  TORCH_CHECK_VALUE(x.dim() == 2, "x has shape ", x.sym_sizes(), ". Pass a matrix.");
-  if (x.is_meta() || x.numel() == 0) {
-    return 0;
-  }
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const Tensor rows = x.detach().slice(0, 0, kCornerRows).to(at::kCPU, at::kFloat).abs();
-  const Tensor corner = rows.slice(1, 0, kBlock).contiguous();
-  const Tensor by_row = corner.div(rows.amax(1, true)).contiguous();
-  const auto listed = [](const Tensor& sizes) {
-    return std::vector(readable<float>(sizes), readable<float>(sizes) + sizes.numel());
+    return harmonic(codes, kFormat, 1) > kLeastHarmonicForSteps;
   };
-  // Powers of two keep its mantissa. A tensor's or a block's scale makes it one of the last codes.
-  const float largest =
-      from_bits((to_bits(corner.max().item<float>()) & kMantissaMask) | to_bits(256.0F));
-  return std::max(crowding(listed(corner), {largest, 256, 288, 320, 352, 384, 416, 448, 480}),
-                  crowding(listed(by_row), {448 * by_row.nan_to_num().max().item<float>()}));
-}
-
-bool came_from_fp8(const Tensor& x) { return closeness_to_grid(x) > kLeastCloseness; }
-
-// Rounding to other scales keeps too little of a change in some blocks, and too much in others.
-bool changed_since_fp8(const Tensor& x) {
-  const double closeness = closeness_to_grid(x);
-  return kLeastCloseness < closeness && closeness < kClosenessIfUnchanged;
+  // Powers of two keep its mantissa. Under another scale, it was one of a binade's codes.
+  const float unscaled = from_bits((to_bits(largest) & kMantissaMask) | to_bits(256.0F));
+  return std::ranges::any_of(std::array<float, 9>{unscaled, 256, 288, 320, 352, 384, 416, 448, 480},
+                             fits_with_largest_at);
 }
 
 }  // namespace
@@ -163,8 +152,8 @@ std::tuple<Tensor, Tensor> round_weight(const Tensor& x, std::string_view scalin
     }
   }
   on_device(x.device(), [&](const Kernels& kernels) {
-    if (x.numel() > 0 && (is_given(old_scale) || changed_since_fp8(x) ||
-                          came_from_grid(sampled_sizes(x, scale, scaling), scaling.format))) {
+    if (x.numel() > 0 &&
+        (is_given(old_scale) || came_from_grid(sampled_sizes(x, scale, scaling), scaling.format))) {
       // The values seed the draws: ranks agree, and a later rounding does not push the same way.
       const Tensor seed = data.view(at::kLong).sum();
       kernels.round_stochastically({.x = MatrixView(x).matrix,
