@@ -70,6 +70,8 @@ def test_a_call_without_arguments_keeps_everything():
 def test_false_turns_one_feature_off_and_true_turns_it_on(feature):
     model, never = mixture(), convert_to_float8(mixture(), "rowwise", **ALL_ON | {feature: False})
     with_all = settings_of(convert_to_float8(model, "rowwise", **ALL_ON))
+    if feature == "store_frozen":  # Its weights have been rounded, which `summary` notes.
+        never.load_state_dict(model.state_dict())
     assert (
         settings_of(convert_to_float8(model, **{feature: False})) == settings_of(never) != with_all
     )

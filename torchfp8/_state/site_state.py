@@ -15,6 +15,7 @@ from torchfp8._state.autocast import current_setting
 from torchfp8._state.checkpoints import as_in_forward
 from torchfp8._state.history import AmaxState
 from torchfp8._state.reuse import ReusedWeight
+from torchfp8._tensor.float8_tensor import DTYPES
 from torchfp8._torch_compat import is_tracing_operators, set_while_tracing, untraced
 
 # For each expert. By calculation, casting its weights cancels an H100's gain below 600 to 800.
@@ -236,7 +237,7 @@ def _is_readable(x: Any) -> TypeGuard[Tensor]:
     """A wrapper that shards or offloads a weight may leave it without memory."""
     if type(x) not in (Tensor, nn.Parameter) or is_tracing_operators() or x.is_meta:
         return False
-    return x.layout == torch.strided and x.untyped_storage().nbytes() > 0
+    return x.dtype in DTYPES and x.layout == torch.strided and x.untyped_storage().nbytes() > 0
 
 
 def attribute_for(parameter: str) -> str:

@@ -48,7 +48,7 @@ class Adapted(Wrapper):
         for matrix, left, right in zip(*parts, strict=True):
             for first in range(0, len(matrix), _ROWS_AT_ONCE):
                 own = slice(first, first + _ROWS_AT_ONCE)
-                rows = torch.addmm(matrix[own].float(), left[own], right)
+                rows = matrix[own].float().addmm_(left[own], right)
                 if self.magnitudes is not None:
                     rows *= (self.magnitudes[own] / rows.norm(dim=1)).unsqueeze(1)
                 matrix[own] = rows

@@ -90,6 +90,7 @@ bool came_from_grid(std::vector<float> sizes, Format format) {
 // one. It needs no recipe and no amax, so a shard serves. Tiles with other scales each lie
 // differently between a recipe's codes, and on average rounding to nearest keeps their change.
 bool came_from_fp8(const Tensor& x) {
+  checked_dtype(x.scalar_type(), "x");
   if (x.is_meta() || x.numel() == 0) {
     return false;
   }
@@ -105,6 +106,9 @@ bool came_from_fp8(const Tensor& x) {
   std::ranges::nth_element(sizes, median);
   sizes.erase(sizes.begin(), median);
   const float largest = std::ranges::max(sizes);
+  if (largest < 1.5F * sizes[0]) {  // Values of about one size crowd whatever their origin.
+    return false;
+  }
   const auto fits_with_largest_at = [&](float top) {
     constexpr Format kFormat = Format::kE4M3;
     std::vector<float> codes(sizes.size());
