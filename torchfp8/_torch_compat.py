@@ -230,7 +230,9 @@ def never_compiled(function: Function) -> Function:
 
 def never_starts_a_graph(function: Function) -> Function:
     """Dynamo traces it as part of a caller, and otherwise lets it run."""
-    torch._dynamo.eval_frame.skip_code(function.__code__)
+    frames: Any = torch._C._dynamo.eval_frame  # This is `skip_code`, without Dynamo's slow import.
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, skip)
     return function
 
 

@@ -127,6 +127,8 @@ def assert_tensor_parallel_parity(
         return x.chunk(mesh.size(), sequence_dim)[mesh.get_local_rank()]
 
     parallel, reference = _parallel_copy(model, parallelize), copy.deepcopy(model)
+    for _, state in (*converted_sites(parallel), *converted_sites(reference)):
+        state.is_stochastic = False  # Ranks that divide a weight's columns make other draws.
     whole_input, own_input = (
         x.detach().clone().requires_grad_(x.is_floating_point()) for x in (input, own_part(input))
     )

@@ -19,15 +19,17 @@ struct RoundingJob {
   int64_t rows_below = 0;
 
   TORCHFP8_INLINE void write(int64_t row, int64_t column) const {
-    data[((rows_above + row) * padded(x.columns)) + column] = code_at(row, column);
+    const float value =
+        Parameter{x.data, x.dtype}.at((row * x.row_stride) + (column * x.column_stride), 0);
+    if (magnitude(value) < kInfinityBits) {  // Any other keeps the NaN that its cast wrote.
+      data[((rows_above + row) * padded(x.columns)) + column] = code_at(row, column, value);
+    }
   }
 
  private:
   // The code of one element. It is the same on every device.
-  TORCHFP8_INLINE uint8_t code_at(int64_t row, int64_t column) const {
+  TORCHFP8_INLINE uint8_t code_at(int64_t row, int64_t column, float value) const {
     const Format format = scaling.format;
-    const float value =
-        Parameter{x.data, x.dtype}.at((row * x.row_stride) + (column * x.column_stride), 0);
     const Extent whole{rows_above + x.rows + rows_below, x.columns};
     const float factor = Quantized{data, scale, scaling, whole}.scale_at(rows_above + row, column);
     const float target = value / factor;

@@ -83,6 +83,38 @@ def test_tiles_with_scales_of_their_own_keep_a_change_when_rounded_to_nearest(so
     assert kept(new - old, after - before) > 0.95
 
 
+def test_weights_of_one_shape_round_alike():
+    model = nn.Sequential(nn.Linear(512, 1024), nn.Linear(1024, 64), nn.Linear(512, 1024))
+    torchfp8.convert_to_float8(model)[2].load_state_dict(
+        layer_from_fp8("rowwise").state_dict(), strict=False
+    )
+    assert [NOTE in row.notes for row in torchfp8.summary(model)] == [True, False, True]
+
+
+def test_an_infinite_weight_stays_so_under_a_history(device):
+    layer = torchfp8.convert_to_float8(layer_from_fp8("tensorwise", device), "delayed")
+    x = torch.ones(4, 512, device=device, dtype=torch.bfloat16)
+    layer(x).sum().backward()
+    layer.weight.data[3, 5] = torch.inf
+    assert not layer(x)[:, 3].isfinite().any()
+
+
+def test_a_fused_head_and_a_reused_mlp_take_the_draws(device):
+    pytest.importorskip("transformers")
+    from tiny_models import tiny, tokens
+
+    model, losses = tiny(dtype=torch.float32, vocab_size=512).to(device).train(), []
+    torchfp8.convert_to_float8(model, "rowwise", filter_fn=lambda *_: True, fuse_loss=True)
+    batch = tokens(device)
+    for layer in (model.lm_head, model.model.layers[0].mlp.gate_proj):
+        losses.append(model(batch, labels=batch).loss.item())
+        layer._float8.is_stochastic = True
+    losses.append(model(batch, labels=batch).loss.item())
+    assert len(set(losses)) == 3
+    with torchfp8.reuse_weights(model):
+        assert model(batch, labels=batch).loss.item() == losses[-1]
+
+
 def test_a_tiny_step_moves_few_codes(device):
     weight, text = torch.randn(256, 256, device=device), "e4m3/1x0/pow2/stochastic"
     moved = weight + 1e-4 * torch.randn_like(weight)

@@ -96,6 +96,7 @@ def block(
     """`recipe` is what `recipe_of` gives for each layer. A stack gives one result."""
     weights, states = [matrix_of(layer) for layer in layers], [layer._float8 for layer in layers]
     biases, compiling = [member(x, "bias") for x in layers], torch.compiler.is_compiling()
+    text = "tensorwise" if recipe is None else text_for(recipe, states)
     steps, pendings, operands = None, [], []
     if recipe is not None:
         stacks = stacks and can_stack(weights, biases, _row_multiple(recipe))
@@ -112,11 +113,10 @@ def block(
             for i in range(0, len(layers), size):
                 own = slice(i, i + size)
                 operands += [
-                    reused_weight(states[own], weights[own], recipe, amaxes[own], grad_input)
+                    reused_weight(states[own], weights[own], recipe, text, amaxes[own], grad_input)
                 ]
                 operands += [None] * (size - 1)
     before = (x, *_as_arguments(norm), weights, biases, steps, pendings)
-    text = "tensorwise" if recipe is None else text_for(recipe, states)
     after = (activation, packed, residual, returns_input, returns_normalized)
     if not any(isinstance(weight, Float8Tensor) for weight in weights):
         settings = (text, compiling, stacks)

@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchfp8._nn.linear import Float8Linear, is_linear_patched
-from torchfp8._nn.loss import linear_cross_entropy
+from torchfp8._nn.loss import head_and_loss
+from torchfp8._state.site_state import text_for
 from torchfp8._torch_compat import hooks_around
 
 
@@ -52,24 +53,19 @@ class DeferredLogits:
         return DeferredLogits(args[0].hidden, args[0].scale, 1.0)
 
     def loss(self, head: nn.Linear, labels: Tensor, ignore_index: int, reduction: str) -> Tensor:
-        recipe = None
+        text = None
         if isinstance(head, Float8Linear) and (recipe := head._float8.recipe_in_effect()):
             head._float8.mark_run()
+            text = text_for(recipe, [head._float8])
 
         def forward(hidden: Tensor) -> Tensor:
             bias: Tensor | None = head.bias
             scale = self.scale * (self.cap or 1.0)
             if not math.isclose(scale, 1.0):
                 hidden, bias = hidden * scale, None if bias is None else bias * scale
-            return linear_cross_entropy(
-                hidden,
-                head.weight,
-                labels.flatten().to(hidden.device),
-                bias=bias,
-                ignore_index=ignore_index,
-                reduction=reduction,
-                softcap=self.cap,
-                recipe=recipe,
+            targets = labels.flatten().to(hidden.device)
+            return head_and_loss(
+                hidden, head.weight, targets, bias, ignore_index, reduction, self.cap, text
             )
 
         hidden = self.hidden.flatten(0, -2)

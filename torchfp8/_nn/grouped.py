@@ -98,8 +98,8 @@ def run_experts(
 ) -> Tensor:
     """Calls csrc/ops/autograd/experts.cpp. `gate` is its text, its bias and the rows' weights."""
     weights = [None if stack is None else stack.weight for stack in (first, down)]
-    reused = [None if x is None else _begin_call(x, recipe, input) for x in (first, down)]
     text = text_for(recipe, [x.state for x in (first, down) if x and x.state])
+    reused = [None if x is None else _begin_call(x, text, input) for x in (first, down)]
     if not any(isinstance(weight, Float8Tensor) for weight in weights):
         return _call(input, offsets, text, weights, reused, gate)
     if torch.compiler.is_dynamo_compiling():
@@ -107,7 +107,7 @@ def run_experts(
     return _call_quantized(input, offsets, text, weights, reused, gate)
 
 
-def _begin_call(stack: Stack, recipe: Recipe, input: Tensor) -> Operand | None:
+def _begin_call(stack: Stack, recipe: str, input: Tensor) -> Operand | None:
     """Returns the weight's reused casts."""
     state, weight = stack.state, stack.weight
     assert state is not None
@@ -116,7 +116,7 @@ def _begin_call(stack: Stack, recipe: Recipe, input: Tensor) -> Operand | None:
         state.mark_rows(input.shape[0], weight.shape[0])
     if torch.compiler.is_compiling() or state.reuse is None or stack.source is None:
         return None
-    spec = casts_for(text_for(recipe, [state]), torch.is_grad_enabled()).weight
+    spec = casts_for(recipe, torch.is_grad_enabled()).weight
     return state.reuse.stack_operand(weight, stack.source, spec)
 
 

@@ -35,6 +35,18 @@ def linear_cross_entropy(
         loss = torchfp8.linear_cross_entropy(hidden, model.head.weight, tokens[:, 1:])
         loss.backward()
     """
+    text = None if recipe is None else as_recipe(recipe).text
+    return head_and_loss(hidden, weight, labels, bias, ignore_index, reduction, softcap, text)
+
+
+def head_and_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None,
+    *settings: object,
+) -> Tensor:
+    """`settings` are the operator's last arguments, with the recipe as text."""
     for name, tensor in (
         ("hidden", hidden),
         ("weight", weight),
@@ -47,9 +59,8 @@ def linear_cross_entropy(
                 "call it inside the forward of the module that holds the weight. For a "
                 "tensor-parallel head, use loss_parallel, or pass weight.full_tensor()."
             )
-    text = None if recipe is None else as_recipe(recipe).text
     return ops._linear_cross_entropy.default(
-        _values(hidden), _values(weight), labels, bias, ignore_index, reduction, softcap, text
+        _values(hidden), _values(weight), labels, bias, *settings
     )
 
 

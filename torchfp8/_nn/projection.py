@@ -45,7 +45,7 @@ def project(
         if not call.compiling and state.reuse is not None:
             known = [] if amaxes is None else [amaxes]
             grad_input = torch.is_grad_enabled() and input.requires_grad
-            of_weight = reused_weight([state], [weight], recipe, known, grad_input)
+            of_weight = reused_weight([state], [weight], recipe, call.recipe, known, grad_input)
         if isinstance(input, Float8Tensor) or isinstance(weight, Float8Tensor):
             if torch.compiler.is_dynamo_compiling():
                 register_opaque()
@@ -62,13 +62,14 @@ def reused_weight(
     states: list[SiteState],
     weights: list[Tensor],
     recipe: Recipe,
+    text: str,
     delayed_amaxes: list[Tensor],
     grad_input: bool,
 ) -> Operand | None:
-    """The casts of a weight or a stack, inside `reuse_weights`."""
+    """The casts of a weight or a stack, inside `reuse_weights`. `text` is the call's recipe."""
     if (reuse := states[0].reuse) is None or any(state.reuse is None for state in states):
         return None
-    spec = casts_for(text_for(recipe, states), grad_input).weight
+    spec = casts_for(text, grad_input).weight
     return reuse.operand(weights, spec, recipe.history, delayed_amaxes)
 
 

@@ -84,6 +84,9 @@ class Parallel(Protocol):
 class SiteGroup(list["SiteState"]):
     """Sites that were converted together, in one order on every rank."""
 
+    def __init__(self) -> None:
+        self.stochastic_shapes: set[tuple[int, ...]] = set()
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type[SiteGroup], tuple[()]]:
         return SiteGroup, ()  # Whichever members are copied join the copy.
 
@@ -124,6 +127,8 @@ class SiteState:
     why_not_stored: str | None = None
     #: Whether its casts round stochastically: Note [Weights on FP8's grid].
     is_stochastic = False
+    #: Its weight's, when that was last looked at.
+    shape: tuple[int, ...] | None = None
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         self.set_recipe(recipe, device)
@@ -208,11 +213,21 @@ class SiteState:
         return [each for each in states if isinstance(each, AmaxState)]
 
     def notice_weight(self, weight: Tensor | None) -> None:
-        """Once stochastic, it stays so. A run that resumes then rounds as it did."""
+        """Once stochastic, it stays so, and those of its shape follow it.
+
+        A sample's noise would otherwise tell like blocks apart, and each would be compiled anew.
+        """
         local = getattr(weight, "_local_tensor", weight)
         own = getattr(local, "master", local)  # That of a shard that is gathered as FP8.
-        if not self.is_stochastic and _is_readable(own):
-            self.is_stochastic = ops._came_from_fp8(own)
+        if weight is None or nn.parameter.is_lazy(weight):
+            return
+        self.shape, shapes = tuple(weight.shape), self.group.stochastic_shapes
+        if self.shape in shapes:
+            self.is_stochastic = True
+        elif self.is_stochastic or (_is_readable(own) and ops._came_from_fp8(own)):
+            shapes.add(self.shape)
+            for state in self.group:
+                state.is_stochastic |= state.shape == self.shape
 
     def notice_loaded_weights(self) -> None:
         for state in self.amax_states():

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchfp8._conversion.sites import converted_sites
 from torchfp8._nn.linear import CONVERTED_MODULES
 from torchfp8._state.history import AmaxState
-from torchfp8._torch_compat import after_ddp_forward, never_compiled
+from torchfp8._torch_compat import after_ddp_forward, never_compiled, never_starts_a_graph
 from torchfp8.distributed import _delayed
 from torchfp8.distributed._parallel_state import ParallelState, parallel_state
 
@@ -117,6 +117,7 @@ def notice_conversion(model: nn.Module) -> None:
         _attach(wrapper, wrapper.module)
 
 
+@never_starts_a_graph  # Dynamo cannot read a module that is half built.
 def _notice_wrapper(parent: nn.Module, name: str, child: nn.Module) -> None:
     if name == "module" and isinstance(parent, DistributedDataParallel):
         _wrappers.add(parent)

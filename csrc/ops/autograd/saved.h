@@ -33,14 +33,21 @@ class StateWriter {
   void finish(torch::autograd::AutogradContext* context) {
     context->save_for_backward(std::move(tensors_));
     context->saved_data["held"] = c10::ivalue::Tuple::create(std::move(values_));
+    // Compiled autograd replaces no tensor inside a collection.
+    for (size_t i = 0; i < held_tensors_.size(); ++i) {
+      context->saved_data[std::to_string(i)] = std::move(held_tensors_[i]);
+    }
   }
 
  private:
   // Compiled autograd can trace only what a context holds as IValues.
   template <class Value>
-  static c10::IValue to_ivalue(const Value& value) {
+  c10::IValue to_ivalue(const Value& value) {
     if constexpr (std::is_same_v<Value, Tensor>) {
-      return if_defined(value);
+      if (value.defined()) {
+        held_tensors_.push_back(value);
+      }
+      return value.defined();
     } else if constexpr (std::is_same_v<Value, Scaling>) {
       return to_text(value);
     } else {
@@ -50,12 +57,14 @@ class StateWriter {
 
   std::vector<Tensor> tensors_;
   std::vector<c10::IValue> values_;
+  c10::SmallVector<Tensor, 8> held_tensors_;
 };
 
 class StateReader {
  public:
   explicit StateReader(torch::autograd::AutogradContext* context)
-      : tensors_(context->get_saved_variables()),
+      : context_(context),
+        tensors_(context->get_saved_variables()),
         next_value_(context->saved_data["held"].toTupleRef().elements().begin()) {}
 
   template <class... Tensors>
@@ -76,7 +85,8 @@ class StateReader {
   void read(Value& value) {
     const c10::IValue& given = *next_value_++;
     if constexpr (std::is_same_v<Value, Tensor>) {
-      value = or_undefined(given.toOptional<Tensor>());
+      value = given.toBool() ? context_->saved_data.at(std::to_string(next_held_++)).toTensor()
+                             : Tensor();
     } else if constexpr (std::is_same_v<Value, Scaling>) {
       value = parse_scaling(given.toStringView());
     } else {
@@ -84,8 +94,10 @@ class StateReader {
     }
   }
 
+  torch::autograd::AutogradContext* context_;
   std::vector<Tensor> tensors_;
   size_t next_tensor_ = 0;
+  size_t next_held_ = 0;
   const c10::IValue* next_value_;
 };
 
