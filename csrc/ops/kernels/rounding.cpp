@@ -21,8 +21,7 @@ constexpr int kHarmonics = 3;
 // Rounding to nearest loses about twice a harmonic's size of a small change.
 constexpr double kLeastHarmonic = 0.015;
 constexpr int64_t kSamplesForSteps = 4096;
-// The first harmonic is 1 on the grid, 0.2 after a change of 3%, and about 0 for an ordinary
-// weight.
+// The first harmonic is 1 on the grid, 0.2 after a change of 3%, and near 0 for other weights.
 constexpr double kLeastHarmonicForSteps = 0.1;
 
 // The distance between the two codes around a magnitude.
@@ -35,8 +34,7 @@ float code_below(float size, Format format) {
   return std::floor(size / step_at(size, format)) * step_at(size, format);
 }
 
-// The mean of a cosine with `order` periods between two codes. It is 0 unless that is beyond
-// chance.
+// The mean of a cosine with `order` periods between two codes, or 0 if chance explains it.
 double harmonic(const std::vector<float>& sizes, Format format, int order) {
   double sum = 0;
   for (const float size : sizes) {
@@ -100,8 +98,7 @@ bool came_from_fp8(const Tensor& x) {
   if (sizes.empty()) {
     return false;
   }
-  // torch's CPU initialisers draw bf16 from few values, so the smaller half may crowd in any
-  // weight.
+  // torch's CPU initialisers draw bf16 from few values, which makes the smaller half crowd.
   const auto median = sizes.begin() + (std::ssize(sizes) / 2);
   std::ranges::nth_element(sizes, median);
   sizes.erase(sizes.begin(), median);
