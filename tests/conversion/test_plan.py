@@ -2,6 +2,7 @@
 
 import copy
 import random
+from dataclasses import replace
 import warnings
 
 import pytest
@@ -40,7 +41,11 @@ def settings_of(model):
             site.state and (site.state.recipe, site.state.parallel.fp8_gather)
             for site in sites(model)
         ],
-        repr(torchfp8.summary(model)),
+        # How a weight is rounded follows from its values, which storing changes.
+        [
+            replace(row, notes=[note for note in row.notes if "stochastically" not in note])
+            for row in torchfp8.summary(model)
+        ],
     )
 
 
@@ -70,8 +75,6 @@ def test_a_call_without_arguments_keeps_everything():
 def test_false_turns_one_feature_off_and_true_turns_it_on(feature):
     model, never = mixture(), convert_to_float8(mixture(), "rowwise", **ALL_ON | {feature: False})
     with_all = settings_of(convert_to_float8(model, "rowwise", **ALL_ON))
-    if feature == "store_frozen":  # Its weights have been rounded, which `summary` notes.
-        never.load_state_dict(model.state_dict())
     assert (
         settings_of(convert_to_float8(model, **{feature: False})) == settings_of(never) != with_all
     )

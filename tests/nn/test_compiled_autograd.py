@@ -6,9 +6,12 @@ import pytest
 import torch
 from support import assert_identical, batch, take_gradients, tanh_mlp
 
+from torchfp8._conversion.expert_lora import notice_later_adapters
+
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "delayed"])
 def test_each_step_reads_its_own_amaxes(device, recipe):
+    notice_later_adapters()  # Dynamo builds a module, which every global hook sees half built.
     eager = tanh_mlp(device, recipe)
     compiled = copy.deepcopy(eager)
     torch._dynamo.reset()

@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from torchfp8._conversion import classes
 from torchfp8._nn.experts import Adapters, GatedExperts
+from torchfp8._torch_compat import never_starts_a_graph
 
 _WRAPPER = ("peft.tuners.lora.layer", "ParamWrapper")
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
@@ -32,7 +33,7 @@ def refresh(model: nn.Module) -> None:
 @cache
 def notice_later_adapters() -> None:
     """Experts cannot see that they are being wrapped, so this asks torch to tell."""
-    register_module_module_registration_hook(_notice)
+    register_module_module_registration_hook(never_starts_a_graph(_notice))
 
 
 def _notice(parent: nn.Module, name: str, child: nn.Module | None) -> None:
