@@ -2,8 +2,8 @@
 
 import copy
 import random
-from dataclasses import replace
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
