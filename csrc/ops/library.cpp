@@ -85,7 +85,8 @@ TORCH_LIBRARY(torchfp8, library) {
            "_transpose(Tensor data, Tensor scale, str scaling, Tensor? after=None) "
            "-> (Tensor, Tensor)",
            "_dequantize(Tensor data, Tensor scale, str scaling, ScalarType dtype) -> Tensor",
-           "_round_weight(Tensor x, str scaling, Tensor? old_scale=None) -> (Tensor, Tensor)",
+           "_round_weight(Tensor x, str scaling, Tensor? old_scale=None, Tensor? amax=None) -> "
+           "(Tensor, Tensor)",
            "_pack_scale(Tensor grid, str scaling) -> Tensor",
            "_unpack_scale(Tensor scale, str scaling, SymInt rows, SymInt columns) -> Tensor",
            "_group_table(Tensor offsets, SymInt rows) -> Tensor",

@@ -69,12 +69,12 @@ def test_a_multimodal_model_with_scales_that_bf16_cannot_hold_runs(tmp_path):
 
 
 @pytest.mark.parametrize("scheme", RECIPES)
-def test_whole_stacks_are_fp8_on_request_and_then_stay_so(scheme, tmp_path):
+def test_whole_stacks_have_scales_on_request_and_then_keep_them(scheme, tmp_path):
     model = tiny("gpt_oss")
     with pytest.warns(UserWarning, match="stacked_experts=True"):
-        export(model, tmp_path / "default", scheme=scheme)
+        export(model, tmp_path / "wide", scheme=scheme, stacked_experts=False)
     export(model, tmp_path / "a", scheme=scheme, stacked_experts=True)
-    assert expert_dtypes(tmp_path / "default") == {torch.bfloat16}
+    assert expert_dtypes(tmp_path / "wide") == {torch.bfloat16}
     assert expert_dtypes(tmp_path / "a") == {torch.float8_e4m3fn}
     loaded = load(tmp_path / "a")
     torchfp8.convert_to_float8(
@@ -84,6 +84,55 @@ def test_whole_stacks_are_fp8_on_request_and_then_stay_so(scheme, tmp_path):
     with pytest.warns(UserWarning, match="stacked_experts=False"):
         export(loaded, tmp_path / "b", scheme=scheme)
     assert_identical(as_bytes(tmp_path / "b"), as_bytes(tmp_path / "a"))
+
+
+@pytest.mark.filterwarnings("error:torchfp8.*(dequantized|stacks)")
+@pytest.mark.parametrize(
+    ("family", "scheme", "width"),
+    [
+        ("gpt_oss", "block", 128),
+        ("gpt_oss", "block", 72),
+        ("gpt_oss", "row", 96),
+        ("gpt_oss", "mx", 128),
+        ("llama4_text", "block", 256),
+        ("qwen3_vl_moe", "row", 256),
+    ],
+)
+def test_whole_stacks_are_fp8_that_needs_no_scales(family, scheme, width, tmp_path):
+    (model := tiny(family, intermediate_size=width)).save_pretrained(tmp_path / "source")
+    export(model, tmp_path / "a", scheme=scheme)
+    assert main(["export", str(tmp_path / "source"), str(tmp_path / "b"), "--scheme", scheme]) == 0
+    assert expert_dtypes(tmp_path / "a") == {torch.float8_e4m3fn}
+    assert not [key for key in tensors_in(tmp_path / "a") if ".experts." in key and "scale" in key]
+    loaded, served = load(tmp_path / "a"), auto_class(family).from_pretrained(tmp_path / "a")
+    for name in (name for name, _ in model.named_parameters() if name.endswith(tuple(STACKS))):
+        expected = model.get_parameter(name).detach().to(torch.float8_e4m3fn).bfloat16()
+        assert isinstance(stored := loaded.get_parameter(name), torchfp8.Float8Tensor)
+        assert_identical([stored.dequantize(), served.get_parameter(name)], [expected] * 2)
+    logits = (each(input_ids=tokens()).logits for each in (loaded, model))
+    assert relative_error(*logits) < 0.25
+    export(loaded, tmp_path / "c", scheme=scheme)
+    assert_identical([as_bytes(tmp_path / x) for x in "bc"], [as_bytes(tmp_path / "a")] * 2)
+
+
+@pytest.mark.parametrize("spoil", [lambda x: x.mul_(0.3), lambda x: x[0, 0].fill_(450)])
+def test_a_stack_with_an_expert_that_needs_scales_stays_in_high_precision(spoil, tmp_path):
+    experts = (model := tiny("gpt_oss")).model.layers[0].mlp.experts
+    spoil(experts.down_proj.data[2])
+    with pytest.warns(UserWarning, match="too small or too large"):
+        export(model, tmp_path)
+    assert expert_dtypes(tmp_path) == {torch.float8_e4m3fn, torch.bfloat16}
+    loaded = load(tmp_path)
+    assert_identical(loaded.model.layers[0].mlp.experts.down_proj.data, experts.down_proj.data)
+    assert relative_error(loaded(tokens()).logits, model(tokens()).logits) < 0.25
+
+
+def test_a_stack_that_has_lost_its_scales_is_refused(tmp_path):
+    export(tiny("gpt_oss"), tmp_path / "scaled", stacked_experts=True)
+    export(tiny("gpt_oss"), tmp_path / "a")
+    (tmp_path / "scaled" / "config.json").replace(tmp_path / "a" / "config.json")
+    with pytest.raises(ValueError, match="down_proj, but its scales are not there"):
+        load(tmp_path / "a")
 
 
 @pytest.mark.parametrize("family", ["llama4_text", "qwen3_5_moe"])
@@ -115,7 +164,8 @@ def test_skipped_experts_stay_in_high_precision(family, scheme, choice, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("family", "scheme"), [("qwen3_moe", "block"), ("llama4_text", "row"), ("mixtral", "mx")]
+    ("family", "scheme"),
+    [("qwen3_moe", "block"), ("llama4_text", "row"), ("mixtral", "mx"), ("gpt_oss", "block")],
 )
 def test_lora_on_stored_experts_reaches_the_export_whole(family, scheme, tmp_path):
     pytest.importorskip("peft")
@@ -128,7 +178,7 @@ def test_lora_on_stored_experts_reaches_the_export_whole(family, scheme, tmp_pat
     export(adapted[0], tmp_path / "tuned", scheme=scheme)
     before, got = (load(tmp_path / name).state_dict() for name in ("base", "tuned"))
     merged = adapted[1].merge_and_unload().state_dict()
-    for key in [key for key in merged if ".experts." in key]:
+    for key in [key for key in merged if key.endswith(tuple(STACKS))]:
         change, seen = ((x[key].float() - before[key].float()).flatten() for x in (merged, got))
         assert 0 < change.norm() < 0.05 * before[key].float().norm()  # Under a step of FP8.
         assert (seen @ change / (change @ change)).item() == pytest.approx(1, abs=0.05)

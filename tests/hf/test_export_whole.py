@@ -264,7 +264,8 @@ def test_load_and_export_hold_less_than_a_layer_beside_the_model(family, tmp_pat
     def peak(function, *args, **options):
         return peak_bytes(lambda _: function(*args, **options), torch.device("cpu"))
 
-    assert peak(export, model, tmp_path / "base", stacked_experts=True) < layer
+    assert peak(export, model, tmp_path / "scaled", stacked_experts=True) < layer
+    assert peak(export, model, tmp_path / "base") < layer
     assert peak(load, tmp_path / "base", frozen=False) < whole + layer
     assert peak(load, tmp_path / "base") < whole / 2 + layer
     stacks = None if family == "llama" else ["experts.gate_up_proj", "experts.down_proj"]

@@ -51,6 +51,7 @@ def samples(device):
     yield "_transpose", "squares", (*fp8(21, SQUARE), x)
     yield "_dequantize", "", (*fp8(21, MX), torch.bfloat16)
     yield "_round_weight", "first", (x[0], MX)
+    yield "_round_weight", "amax", (x[0], TENSOR, None, torch.tensor(448.0, device=x.device))
     yield "_round_weight", "again", (random(150, 21).t(), TENSOR, fp8(21, TENSOR)[1])
     yield "_rounded", "", (x[0], ROW, None)
     yield "_cast_totals", "", (x[0], TENSOR, random())

@@ -30,8 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     command.add_argument(
         "--stacked-experts",
-        action="store_true",
-        help="also quantize experts that stay whole stacks, whose scales transformers drops",
+        action=argparse.BooleanOptionalAction,
+        help="write whole stacks of experts with scales, which transformers drops, or in high "
+        "precision; by default they are FP8 without scales",
     )
     given = vars(parser.parse_args(arguments))
     from torchfp8.hf._export_saved import export_saved  # It takes seconds, which --help is spared.

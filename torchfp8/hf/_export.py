@@ -22,13 +22,13 @@ from torchfp8._tensor.float8_tensor import is_stored
 from torchfp8._tensor.wrapper import Wrapper
 from torchfp8.hf import _tensors
 from torchfp8.hf._files import GENERATION_CONFIG, PathLike
-from torchfp8.hf._keys import as_saved
+from torchfp8.hf._keys import as_saved, joins_tensors
 from torchfp8.hf._layouts import scheme_called
 from torchfp8.hf._plan import Plan
 from torchfp8.hf._publish import ShardWriter, publish
 from torchfp8.hf._skeleton import skeleton_of
 
-# Where a model keeps its checkpoint's scalings, if that held experts as whole FP8 stacks.
+# Where a model keeps its checkpoint's scalings, if that held experts as whole stacks with scales.
 STACKED = "_float8_stacked"
 
 
@@ -50,9 +50,10 @@ def export(
     Args:
         scheme: What shares a scale: "block" for 128x128, "row", or "mx" for 32 elements.
         overwrite: Whether to replace the model in a directory that is not empty.
-        stacked_experts: Whether experts that transformers takes only as whole stacks, such as
-            gpt-oss's, are written as FP8. `load` reads those, but transformers drops their scales.
-            By default they are only if `load` found them so, in this scheme.
+        stacked_experts: For experts that transformers takes only as whole stacks, such as gpt-oss's.
+            True writes FP8 with scales, which `load` reads and transformers drops. False keeps high
+            precision. By default they are FP8 without scales, which all readers take, where their
+            values allow it. Stacks that `load` found with this scheme's scales keep those.
 
     Example:
         torchfp8.hf.export(model, "model-fp8", scheme="row")
@@ -60,14 +61,13 @@ def export(
         served = transformers.AutoModelForCausalLM.from_pretrained("model-fp8")
     """
     scaling, inner = scheme_called(scheme).scaling, _pretrained_in(model)
-    if stacked_experts is None:
-        stacked_experts = scaling.text in vars(inner).get(STACKED, ())
-        if stacked_experts:
-            warnings.warn(
-                "torchfp8: the experts are exported as whole FP8 stacks, as they were loaded. On a "
-                "CPU transformers drops such scales; for it, pass stacked_experts=False.",
-                stacklevel=2,
-            )
+    if stacked_experts is None and scaling.text in vars(inner).get(STACKED, ()):
+        stacked_experts = True
+        warnings.warn(
+            "torchfp8: the experts are exported as whole stacks with scales, as they were loaded. "
+            "On a CPU transformers drops such scales; for it, pass stacked_experts=False.",
+            stacklevel=2,
+        )
     job = Export(inner, scheme, stacked_experts)
     # A caller's autocast would round the merges.
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
@@ -82,7 +82,7 @@ def export(
 class Export:
     """One model's checkpoint, which is written once."""
 
-    def __init__(self, model: PreTrainedModel, scheme: str, stacked_experts: bool) -> None:
+    def __init__(self, model: PreTrainedModel, scheme: str, stacked_experts: bool | None) -> None:
         cls, config = classes.original_class(model), copy.deepcopy(model.config)
         check_unquantized(config, f"this {cls.__name__}")
         state = _tensors.state_of(model)
@@ -150,8 +150,7 @@ def _by_keys(
 ) -> Iterator[tuple[str, Tensor]]:
     """By a checkpoint's keys. It may hold as one tensor what the model has as siblings."""
     missing = dict(expected)
-    for _, group in itertools.groupby(tensors, lambda each: each[0].rsplit(".", 2)[0]):
-        siblings = dict(group)
+    for siblings in _groups(tensors, joins_tensors(skeleton)):
         for key, tensor in siblings.items():
             if (wanted := missing.pop(key, tensor)).shape != tensor.shape:
                 raise _mismatch(key, f"is {tuple(tensor.shape)}", tuple(wanted.shape))
@@ -162,6 +161,16 @@ def _by_keys(
         ).items()
     for key, wanted in missing.items():
         raise _mismatch(key, "is missing", tuple(wanted.shape))
+
+
+def _groups(
+    tensors: Iterator[tuple[str, Tensor]], of_siblings: bool
+) -> Iterator[dict[str, Tensor]]:
+    """Each tensor may be a gathered or merged copy, so they come singly where they can."""
+    if not of_siblings:
+        return ({key: tensor} for key, tensor in tensors)
+    parents = itertools.groupby(tensors, lambda each: each[0].rsplit(".", 2)[0])
+    return (dict(group) for _, group in parents)
 
 
 def _publish_from_first_rank(job: Export, directory: PathLike, overwrite: bool) -> None:

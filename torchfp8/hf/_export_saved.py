@@ -38,7 +38,7 @@ def export_saved(
     scheme: str,
     overwrite: bool,
     trust_remote_code: bool,
-    stacked_experts: bool,
+    stacked_experts: bool | None,
 ) -> None:
     """As `export` of `from_pretrained(source)`, with the source's other files and folders."""
     unwanted = [each + rest for each in _LEFT_OUT.split() for rest in ("", "/*")]

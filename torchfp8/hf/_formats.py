@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from torchfp8._native import ops
 from torchfp8._scaling import Scaling, is_mx
 from torchfp8._tensor.float8_tensor import Float8Tensor, Kind, Writes, is_stored, of_codes
 from torchfp8._tensor.form import Form, grid_of, grid_shape, matrix_shape, packed_scale, padded
@@ -18,6 +19,7 @@ from torchfp8.hf._layouts import ROW, TENSOR, Scheme
 
 _MANTISSA = 0x007FFFFF
 _MAGNITUDE = 0x7F  # Of an e4m3 code.
+_E4M3 = torch.finfo(torch.float8_e4m3fn)
 
 
 def encoded(weight: Tensor, scheme: Scheme, scaling: Scaling) -> tuple[Tensor, Tensor]:
@@ -29,6 +31,24 @@ def encoded(weight: Tensor, scheme: Scheme, scaling: Scaling) -> tuple[Tensor, T
         stored = store(weight, Form(scaling, shape))
     grid = stored.scale.expand(grid_shape(shape, scheme.scaling))
     return stored.qdata, grid.view(torch.uint8) if is_mx(scheme.scaling) else grid
+
+
+def unscaled(stack: Tensor, transposed: bool) -> Tensor | None:
+    """A stack's values as e4m3 with no scale, or None if that would lose too much of a matrix.
+
+    With a third of a bell curve's values in e4m3's normal range, the error is 4%. It is 2.7% with all.
+    """
+    codes = torch.empty(stack.shape, dtype=torch.float8_e4m3fn)
+    matrices = unstacked(stack, len(stack), transposed)
+    for own, matrix in zip(codes.mT if transposed else codes, matrices, strict=True):
+        sizes = (values := values_of(merged(matrix))).abs()
+        is_fine = 3 * (sizes >= _E4M3.tiny).count_nonzero() >= sizes.count_nonzero()
+        if not (is_fine and sizes.max() <= _E4M3.max):  # NaN is not.
+            return None
+        amax = values.new_full((), _E4M3.max, dtype=torch.float32)
+        data, _ = ops._round_weight(values, TENSOR.text, amax=amax)
+        own.view(torch.uint8).copy_(data[: len(own), : own.shape[1]])
+    return codes
 
 
 def _keeps_codes(form: Form, shape: tuple[int, ...], scheme: Scheme) -> bool:

@@ -85,6 +85,12 @@ class Keys:
         return [key for _, key in sorted(keys.items())] if is_plain and is_all else []
 
 
+def joins_tensors(skeleton: PreTrainedModel) -> bool:
+    """Whether `as_saved` makes one tensor of several."""
+    transforms = get_model_conversion_mapping(skeleton)
+    return any(len(each.target_patterns) > 1 for each in transforms)
+
+
 def as_saved(skeleton: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """As `save_pretrained` names and splits them."""
     # Without these, revert_weight_conversion walks the whole model for them in each call.

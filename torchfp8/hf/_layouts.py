@@ -63,6 +63,12 @@ def scalings_in(directory: Path) -> list[Scaling]:
     return [scaling for name in names for scaling in LAYOUTS[name]]
 
 
+def left_out_in(directory: Path) -> list[str]:
+    """The modules that an export lists as not quantized."""
+    settings = read_json(directory / CONFIG).get(SETTINGS_KEYS[0]) or {}
+    return settings.get("modules_to_not_convert") or settings.get("ignore") or []
+
+
 def _layouts_named(settings: dict[str, Any]) -> list[str]:
     """Each setting that changes what the bytes mean is a word, so no unknown one passes unseen."""
     if algorithm := settings.get("quantization", settings).get("quant_algo"):

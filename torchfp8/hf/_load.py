@@ -83,7 +83,7 @@ def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained:
         options.setdefault("generation_config", GenerationConfig.from_pretrained(directory))
 
     dtype, keys = _dtype_for(asked, config), Keys(skeleton, shards.shapes)
-    reader = _Reader(shards, keys, scalings, dtype)
+    reader = _Reader(shards, keys, scalings, dtype, _layouts.left_out_in(directory))
     state = {key: x if frozen else values_of(x) for key, x in reader.tensors()}
     unbuilt = {key: x for key, x in state.items() if key in keys.unbuilt}
     cls: Any = type(skeleton)
@@ -100,7 +100,7 @@ def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained:
         vars(model).pop("_weight_conversions", None)
     if unbuilt:
         vars(model)[UNBUILT] = unbuilt
-    if shards.fp8 & keys.whole.keys():
+    if shards.fp8 & keys.whole.keys() - reader.unscaled:
         vars(model)[STACKED] = [each.text for each in scalings]
     if frozen:
         _convert_stored(model, {keys.names[key] for key in shards.fp8 - keys.unbuilt})
@@ -146,12 +146,20 @@ class _Reader:
     """Gives each FP8 weight with its scales as one tensor, and the other tensors as they are."""
 
     def __init__(
-        self, shards: _files.Shards, keys: Keys, scalings: list[Scaling], dtype: torch.dtype
+        self,
+        shards: _files.Shards,
+        keys: Keys,
+        scalings: list[Scaling],
+        dtype: torch.dtype,
+        left_out: list[str],
     ) -> None:
         self._shards, self._keys, self._scalings, self._dtype = shards, keys, scalings, dtype
         pairs = [(key, key + suffix) for key in shards.files for suffix in _SCALE_SUFFIXES]
         pairs += [(key, key.removesuffix("weight") + "scale") for key in shards.fp8]  # DeepSeek-V4
         self._scales = {key: scale for key, scale in pairs if scale in keys.unbuilt}
+        bare = (shards.fp8 & keys.whole.keys()) - self._scales.keys()
+        #: See Note [Unscaled stacks]. Any other FP8 tensor must have scales.
+        self.unscaled = {key for key in bare if key.rpartition(".")[0] in left_out}
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         keys, shapes = self._keys, self._shards.shapes
@@ -169,17 +177,21 @@ class _Reader:
 
     def _tensor(self, key: str) -> Tensor:
         codes, scale_key = self._shards.read(key), self._scales.get(key)
-        if scale_key is None and key in self._shards.fp8:
+        if key in self.unscaled:  # As rows, which fit any shape.
+            rows = codes.shape[2 if self._keys.whole[key] else 1]
+            scale, scalings = torch.ones(len(codes), rows), [_layouts.ROW]
+        elif scale_key is not None:
+            scale, scalings = self._shards.read(scale_key), self._scalings
+        elif key in self._shards.fp8:
             raise ValueError(
                 f"{self._shards.files[key]} has {key}, but its scales are not there: "
                 f"{key}_scale or {key}_scale_inv is missing."
             )
-        if scale_key is None:
+        else:
             return codes.clone()  # It is aligned, and can be resized, as FSDP2 may.
-        scale = self._shards.read(scale_key)
 
         def decoded(codes: Tensor, scale: Tensor) -> Tensor:
-            return _formats.decoded((key, scale_key), codes, scale, self._scalings, self._dtype)
+            return _formats.decoded((key, scale_key or key), codes, scale, scalings, self._dtype)
 
         if codes.dim() != 3 or (scale.numel() > 1 and len(scale) != len(codes)):
             return decoded(codes, scale)

@@ -1,4 +1,11 @@
-"""Decides which of a checkpoint's tensors an export quantizes, and how."""
+"""Decides which of a checkpoint's tensors an export quantizes, and how.
+
+Note [Unscaled stacks]
+transformers takes some families' experts only as whole stacks. On a CPU it drops a stack's scales,
+and on a GPU it refuses FP8 experts with biases, as gpt-oss's are. vLLM reads no scales for those
+either. So such a stack is written as plain e4m3 values, and config.json lists it as not quantized.
+Each reader then takes it as it would take fp16.
+"""
 
 import math
 import warnings
@@ -41,7 +48,7 @@ class Plan:
     Args:
         shapes: Of the checkpoint's tensors.
         scalings: By the model's names, what training multiplied, or None for a skipped layer.
-        stacked_experts: Whether to quantize the stacks that transformers cannot read one by one.
+        stacked_experts: As `export` takes it.
         unbuilt: The tensors that the model has no place for. Stored ones keep their bytes.
     """
 
@@ -51,7 +58,7 @@ class Plan:
         shapes: Shapes,
         scheme: str,
         scalings: Mapping[str, Scaling | None],
-        stacked_experts: bool,
+        stacked_experts: bool | None,
         unbuilt: Mapping[str, Tensor],
     ) -> None:
         self._scheme, self._scalings = _layouts.scheme_called(scheme), scalings
@@ -77,8 +84,11 @@ class Plan:
         if scheme == "mx":
             body = {key for key in body if not any(each in key for each in _VISION)}
         possible = {x: shapes[x] for x in body if len(shapes[x]) == 2 and x.endswith(".weight")}
+        stacks = body & keys.whole.keys()
         if stacked_experts:
-            possible |= {x: keys.stacks[keys.names[x]].shape for x in body & keys.whole.keys()}
+            possible |= {x: keys.stacks[keys.names[x]].shape for x in stacks}
+        # See Note [Unscaled stacks]. transformers leaves a tensor that it renames in its dtype.
+        self._unscaled = {x for x in stacks if stacked_experts is None and keys.names[x] == x}
         self._quantized = {key for key, shape in possible.items() if self._scheme.fits(shape)}
 
         # A tied head has no key of its own, and a loader gives one to a base model.
@@ -98,13 +108,11 @@ class Plan:
                 break
             self._quantized -= lost
         if scheme == "row":  # vLLM asks about a stack by the names of a first expert.
-            stacks = sorted({_module_of(key) for key in left & keys.whole.keys()})
-            listed += tuple(f"{stack}.0.{part}" for stack in stacks for part in EXPERT_PARTS)
+            experts = sorted({_module_of(key) for key in left & keys.whole.keys()})
+            listed += tuple(f"{each}.0.{part}" for each in experts for part in EXPERT_PARTS)
         self.config = _layouts.quantization_config(scheme, list(listed))
-        sizes = (
-            sum(math.prod(shapes[x]) for x in each) for each in (self._quantized, body, possible)
-        )
-        _warn_if_few(scheme, *sizes)
+        kinds = self._quantized | self._unscaled, body, possible.keys() | self._unscaled
+        _warn_if_few(scheme, *(sum(math.prod(shapes[x]) for x in each) for each in kinds))
 
     def _modules_of(self, keys: set[str]) -> set[str]:
         """By the checkpoint's names, which servers look for, and by the model's.
@@ -129,6 +137,17 @@ class Plan:
             for part, matrix in zip(parts, matrices, strict=True):
                 self.write(writer, part, matrix)
             return
+        if key in self._unscaled:
+            _check_dtype(key, tensor)
+            if (codes := _formats.unscaled(tensor, self.keys.whole[key])) is not None:
+                writer.add(key, codes)
+                return
+            warnings.warn(
+                "torchfp8: some stacks of experts stay in high precision. Their values are too "
+                "small or too large for FP8 without scales, and transformers drops a stack's "
+                "scales. stacked_experts=True writes them, for torchfp8.hf.load.",
+                stacklevel=1,
+            )
         if key not in self._quantized:
             tensor = values_of(tensor)
             if name in self._parameters and tensor.is_floating_point():
@@ -251,7 +270,7 @@ def _warn_if_few(scheme: str, quantized: int, body: int, possible: int) -> None:
         return
     if 2 * quantized >= possible:
         cause = (
-            "transformers reads only nn.Linear layers, and experts that are saved one by one. "
+            "transformers reads scales only for nn.Linear layers, and experts that are saved one by one. "
             "stacked_experts=True also writes other experts, for torchfp8.hf.load."
         )
     elif scheme == "block":

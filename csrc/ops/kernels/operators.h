@@ -45,9 +45,10 @@ Tensor dequantize(const Tensor& data, const Tensor& scale, std::string_view scal
 Tensor decoded(const Fp8& x, at::ScalarType dtype);
 
 // The codes, as bytes, and scales of a weight that is to be stored. With `old_scale`, it was stored
-// with that and has been changed.
+// with that and has been changed. With `amax`, that decides the scales.
 std::tuple<Tensor, Tensor> round_weight(const Tensor& x, std::string_view scaling,
-                                        const OptionalTensor& old_scale);
+                                        const OptionalTensor& old_scale,
+                                        const OptionalTensor& amax);
 
 // A matrix of bytes, with zeros up to the multiples that quantize gives. It may be `codes` itself.
 Tensor pad_codes(const Tensor& codes);

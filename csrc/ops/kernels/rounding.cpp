@@ -139,10 +139,11 @@ void round_again(const Kernels& kernels, const StackView& x, const Fp8& cast) {
 }
 
 std::tuple<Tensor, Tensor> round_weight(const Tensor& x, std::string_view scaling_text,
-                                        const OptionalTensor& old_scale) {
+                                        const OptionalTensor& old_scale,
+                                        const OptionalTensor& amax) {
   TORCH_CHECK_VALUE(x.dim() == 2, "x has shape ", x.sym_sizes(), ". Pass a matrix.");
   const Scaling scaling = parse_scaling(scaling_text);
-  const QuantizeResult nearest = quantize(x, scaling_text, {}, {}, {}, false, false);
+  const QuantizeResult nearest = quantize(x, scaling_text, {}, amax, {}, false, false);
   const Tensor data = or_undefined(std::get<0>(nearest)).view(at::kByte);
   Tensor scale = or_undefined(std::get<1>(nearest));
   if (is_given(old_scale)) {
