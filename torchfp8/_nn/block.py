@@ -51,10 +51,10 @@ def recipe_of(layer: object) -> Recipe | None:
         return None
     if cls is not Float8Linear and (hasattr(cls, "weight") or hasattr(cls, "bias")):
         return None  # It is computed each time, as by a parametrization.
-    if weight is None or is_written(weight) or state.is_observed():
-        return None
-    is_local = type(weight) in PLAIN_TENSORS or type(weight) is Float8Tensor
-    return state.recipe_in_effect() if is_local else None
+    is_local = type(weight) in PLAIN_TENSORS or (
+        type(weight) is Float8Tensor and not is_written(weight)
+    )
+    return state.recipe_in_effect() if is_local and not state.is_observed() else None
 
 
 def is_same(recipe: Recipe | None, other: Recipe | None) -> bool:
@@ -94,14 +94,18 @@ def block(
     returns_normalized: bool = False,
 ) -> list[Tensor]:
     """`recipe` is what `recipe_of` gives for each layer. A stack gives one result."""
-    weights, states = [matrix_of(layer) for layer in layers], [layer._float8 for layer in layers]
-    biases, compiling = [member(x, "bias") for x in layers], torch.compiler.is_compiling()
+    weights, biases, states, is_quantized = [], [], [], False
+    for layer in layers:
+        weights.append(matrix_of(layer))
+        biases.append(member(layer, "bias"))
+        states.append(layer._float8)
+        layer._float8.mark_run()
+        is_quantized = is_quantized or type(weights[-1]) is Float8Tensor
+    compiling = torch.compiler.is_compiling()
     text = "tensorwise" if recipe is None else text_for(recipe, states)
     steps, pendings, operands = None, [], []
     if recipe is not None:
         stacks = stacks and can_stack(weights, biases, _row_multiple(recipe))
-        for state in states:
-            state.mark_run()
         if (history := recipe.history) is not None and not x.is_meta:
             histories = [state.state_for(history, x.device) for state in states]
             pendings = [each.pending for each in histories]
@@ -118,9 +122,10 @@ def block(
                 operands += [None] * (size - 1)
     before = (x, *_as_arguments(norm), weights, biases, steps, pendings)
     after = (activation, packed, residual, returns_input, returns_normalized)
-    if not any(isinstance(weight, Float8Tensor) for weight in weights):
+    if not is_quantized:
         settings = (text, compiling, stacks)
-        return list(ops._block.default(*before, *_end_to_end(operands), *settings, *after))
+        casts = _end_to_end(operands) if operands else ([], [])
+        return list(ops._block.default(*before, *casts, *settings, *after))
     if torch.compiler.is_dynamo_compiling():
         register_opaque()
     has_one_scale = all(state.parallel.shares_stack_scale for state in states)

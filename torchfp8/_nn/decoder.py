@@ -11,7 +11,14 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from torchfp8._nn.mlp import mlp
-from torchfp8._nn.patterns import Attention, DecoderLayer, Mlp, bypassable_pattern, match_of
+from torchfp8._nn.patterns import (
+    Attention,
+    DecoderLayer,
+    Mlp,
+    all_hold,
+    bypassable_pattern,
+    match_of,
+)
 from torchfp8._nn.rope import rotated_heads
 from torchfp8._nn.stand_in import Answering, StandIn, base_of_adapter, is_call_replaced, member
 from torchfp8._nn.sublayer import (
@@ -23,7 +30,7 @@ from torchfp8._nn.sublayer import (
     project_output,
 )
 from torchfp8._state.checkpoints import as_in_forward
-from torchfp8._torch_compat import constant_to_dynamo, hooks_around
+from torchfp8._torch_compat import constant_to_dynamo, has_hooks, hooks_around
 
 _RECORDER = "transformers.utils.output_capturing"
 
@@ -59,7 +66,7 @@ def attention(
     later = o_proj if around is None else _refuse_second_output
     replaced = {"o_proj": _answering_once(o_proj, last, later)}
     heads, rest = None, pattern.after_rotation
-    if rest is not None and all(assumption(module) for assumption in rest.assumptions):
+    if rest is not None and all_hold(rest.assumptions, module):
         heads = rotated_heads(module, layers, outputs, arguments.get("position_embeddings"))
     answers: list[Any]
     if heads is None or rest is None:
@@ -77,16 +84,19 @@ def attention(
 
 
 def _around(layer: nn.Module, names: tuple[str | None, str | None]) -> Around:
-    return Around(*[None if name is None else member(layer, name) for name in names])
+    before, after = names
+    return Around(
+        member(layer, before) if before else None, member(layer, after) if after else None
+    )
 
 
 def _takes_norms(module: nn.Module) -> bool:
     """A hook on it must see its usual input and output."""
     if match_of(module) is None:
         return False
-    hooks = list(hooks_around(module))
-    records = all(
-        getattr(x, "__module__", None) == _RECORDER and _records_weights(x) for x in hooks
+    records = not has_hooks(module) or all(
+        getattr(x, "__module__", None) == _RECORDER and _records_weights(x)
+        for x in list(hooks_around(module))
     )
     return as_in_forward((module, _RECORDER), records and not is_call_replaced(module))
 

@@ -13,6 +13,13 @@ from torchfp8._nn.stand_in import runs_only_forward
 Assumption = Callable[[Any], bool]
 
 
+def all_hold(assumptions: Sequence[Assumption], module: nn.Module) -> bool:
+    for assumption in assumptions:  # noqa: SIM110 (a generator would cost more than these tests)
+        if not assumption(module):
+            return False
+    return True
+
+
 class TorchNorm(NamedTuple):
     centered: bool
 
@@ -85,7 +92,7 @@ class Match:
     conditions: Sequence[Callable[[nn.Module, Tensor], bool]] = ()
 
     def holds_for(self, module: nn.Module) -> bool:
-        return all(assumption(module) for assumption in self.assumptions)
+        return all_hold(self.assumptions, module)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()  # A copy of a module is recognised anew, by the code of its day.

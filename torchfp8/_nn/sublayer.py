@@ -25,10 +25,12 @@ def project_input(
     h: Tensor, around: Around | None, layers: Sequence[Any], stacks: bool = False
 ) -> tuple[list[Tensor], Tensor | None]:
     """The layers' outputs, or one of them all if they were stacked; and the residual, if any."""
-    bases = [base_of_adapter(layer) for layer in layers]
-    recipes = [recipe_of(base) if are_plain(h) else None for base in bases]
-    recipe = next((each for each in recipes if each is not None), None)
-    joins = [is_same(each, recipe) for each in recipes]
+    bases, joins, joined, recipe = list(map(base_of_adapter, layers)), [], [], None
+    for base in bases if are_plain(h) else ():
+        own = recipe_of(base)
+        recipe = recipe or own
+        joins.append(is_same(own, recipe))
+        joined += [base] * joins[-1]
     if recipe is None:
         x, residual = normalize(h, around)
         return [layer(x) for layer in layers], residual
@@ -36,8 +38,7 @@ def project_input(
     before = None if around is None else around.before
     norm = as_norm(before, h)
     x = h if before is None or norm is not None else before(h)
-    is_read = not all(joins) or any(a is not b for a, b in zip(bases, layers, strict=True))
-    joined = [base for base, is_joined in zip(bases, joins, strict=True) if is_joined]
+    is_read = joined != list(layers)  # An adapter, or a layer that runs apart, reads the input.
     outputs = block(
         x,
         norm,

@@ -156,8 +156,8 @@ void add_on_cpu(const Product& product, const Tensor& sum) {
   if (cpu_multiplies_in_bf16()) {
     multiply_in_bf16(product, sum, /*accumulates=*/true);
   } else if (has_one_panel_each(product) && sum.scalar_type() == at::kFloat) {
-    sum.addmm_(decoded(product.a, at::kFloat).narrow(0, 0, product.m),
-               decoded(product.b, at::kFloat).narrow(0, 0, product.n).t());
+    const auto [a, b] = decoded_factors(product, at::kFloat, product.n);
+    sum.addmm_(a, b);
   } else {
     multiply_in_panels(product, sum, /*accumulates=*/true);
   }

@@ -177,20 +177,23 @@ bool try_accumulating(const GemmDevice& device, const Product& product, const Te
 
 }  // namespace
 
+std::pair<Tensor, Tensor> decoded_factors(const Product& product, at::ScalarType dtype,
+                                          int64_t width) {
+  const int64_t depth = product.a.data.size(1);
+  const Tensor b = decoded(product.b, dtype);
+  b.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef{depth, width}, {1, depth});
+  return {reshaped(decoded(product.a, dtype), {product.m, depth}), b};
+}
+
 Tensor multiply_dequantized(const Product& product, bool has_bf16_gemm) {
   // FP8 times a power of two is exact in bf16, which a GPU multiplies far faster than fp32.
   const bool in_bf16 = has_bf16_gemm && product.a.scaling.rounding != Rounding::kNone &&
                        product.b.scaling.rounding != Rounding::kNone;
-  const Tensor a = decoded(product.a, in_bf16 ? at::kBFloat16 : at::kFloat);
-  const Tensor b = decoded(product.b, a.scalar_type());
   // The GEMM then rounds to the output's dtype itself. Its fast kernels need that output's rows to
   // start on 16-byte boundaries, so another width keeps its padding until afterwards.
   const bool direct = in_bf16 && product.out_dtype == at::kBFloat16;
-  const int64_t width = direct && product.n % 8 != 0 ? b.size(0) : product.n;
-  // Nobody else holds these, so they are reshaped in place: a view costs as much as a small GEMM.
-  const int64_t depth = a.size(1);
-  a.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef{product.m, depth}, {depth, 1});
-  b.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef{depth, width}, {1, depth});
+  const int64_t width = direct && product.n % 8 != 0 ? product.b.data.size(0) : product.n;
+  const auto [a, b] = decoded_factors(product, in_bf16 ? at::kBFloat16 : at::kFloat, width);
   if (direct) {
     const Tensor out =
         product.bias.defined() ? at::addmm(padded_bias(product, width), a, b) : at::mm(a, b);

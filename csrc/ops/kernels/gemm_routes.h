@@ -31,6 +31,10 @@ struct GemmDevice {
   c10::function_ref<bool()> is_capturing;
 };
 
+// a as [m, K] and b as [K, width].
+std::pair<Tensor, Tensor> decoded_factors(const Product& product, at::ScalarType dtype,
+                                          int64_t width);
+
 // Both return contiguous tensors.
 Tensor multiply_dequantized(const Product& product, bool has_bf16_gemm = false);
 // Takes the fastest route that `device` has and gets right, and warns once of a slower one.

@@ -1,13 +1,11 @@
 // The norms' operators, forward and backward. They work on the last dimension.
-#include <ATen/ops/empty.h>
-
 #include "ops/kernels/operators.h"
 #include "ops/support/device.h"
 
 namespace torchfp8::ops {
 namespace {
 
-Tensor empty_like_packed(const Tensor& x) { return at::empty_symint(x.sym_sizes(), x.options()); }
+Tensor empty_like_packed(const Tensor& x) { return allocate(x.sym_sizes(), x.scalar_type(), x); }
 
 // The tensor for one output's amaxes.
 struct Report {
@@ -19,7 +17,7 @@ struct Report {
                       "'. Use 'none', 'tensor' or 'lines'.");
     const SymInt count =
         by_line ? row_count(x.sym_sizes()) + column_count(x.sym_sizes()) : SymInt(kAmaxCandidates);
-    amax = at::empty_symint({count}, x.options().dtype(at::kFloat));
+    amax = allocate({count}, at::kFloat, x);
     if (!x.is_meta() && x.numel() == 0) {
       amax.zero_();
     }
@@ -54,8 +52,7 @@ std::tuple<OptionalTensor, Tensor, OptionalTensor> norm_forward(
     check_alike(*residual, "residual", x, "x");
   }
   const Tensor y = writes ? empty_like_packed(x) : Tensor();
-  const Tensor statistics =
-      at::empty_symint({row_count(x.sym_sizes()), 2}, x.options().dtype(at::kFloat));
+  const Tensor statistics = allocate({row_count(x.sym_sizes()), 2}, at::kFloat, x);
   const Report report(report_kind, x);
   on_device_unless_empty(x, [&](const Kernels& kernels) {
     kernels.norm({.x = MatrixView(packed(x)).matrix,
@@ -86,8 +83,7 @@ std::tuple<Tensor, OptionalTensor, OptionalTensor> norm_backward(
   check_count(statistics, "statistics", row_count(x.sym_sizes()) * 2);
   const Tensor grad_x = empty_like_packed(x);
   const auto shares_for = [&](bool wanted, int64_t count) {
-    return wanted ? at::empty_symint({count, column_count(x.sym_sizes())}, statistics.options())
-                  : Tensor();
+    return wanted ? allocate({count, column_count(x.sym_sizes())}, at::kFloat, x) : Tensor();
   };
   Tensor weight_shares = shares_for(for_weight, 0);
   Tensor bias_shares = shares_for(for_bias, 0);
@@ -109,7 +105,10 @@ std::tuple<Tensor, OptionalTensor, OptionalTensor> norm_backward(
     if (!shares.defined()) {
       return std::nullopt;
     }
-    return x.is_meta() ? at::empty_symint({shares.sym_size(1)}, shares.options()) : shares.sum(0);
+    if (x.is_meta()) {
+      return allocate({shares.sym_size(1)}, at::kFloat, x);
+    }
+    return shares.size(0) == 1 ? reshaped(shares, {shares.size(1)}) : shares.sum(0);
   };
   return {grad_x, total(weight_shares), total(bias_shares)};
 }

@@ -1,5 +1,4 @@
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/empty.h>
 
 #include "ops/kernels/cpu_gemm.h"
@@ -102,14 +101,14 @@ Tensor scaled_mm(const Tensor& a_data, const Tensor& a_scale, std::string_view a
   }
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::AutoDispatchBelowADInplaceOrView no_views;  // Callers may write into the result.
-  const Tensor result = multiply({.a = a.pack(),
-                                  .b = b.pack(),
-                                  .m = row_count(size).expect_int(),
-                                  .n = column_count(size).expect_int(),
-                                  .bias = is_given(bias) ? bias->to(out_dtype) : Tensor(),
-                                  .out_dtype = out_dtype,
-                                  .fast_accum = fast_accum});
-  return size.size() == 2 ? result : at::_unsafe_view_symint(result, size);
+  Tensor result = multiply({.a = a.pack(),
+                            .b = b.pack(),
+                            .m = row_count(size).expect_int(),
+                            .n = column_count(size).expect_int(),
+                            .bias = is_given(bias) ? bias->to(out_dtype) : Tensor(),
+                            .out_dtype = out_dtype,
+                            .fast_accum = fast_accum});
+  return reshaped(std::move(result), C10_AS_INTARRAYREF_SLOW(size));
 }
 
 void add_scaled_mm(Tensor& sum, const Tensor& a, const Tensor& a_scale, std::string_view a_scaling,

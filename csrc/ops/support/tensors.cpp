@@ -107,6 +107,12 @@ Tensor allocate(c10::SymIntArrayRef size, at::ScalarType dtype, const Tensor& be
   return result;
 }
 
+Tensor reshaped(Tensor owned, at::IntArrayRef size) {
+  TORCH_INTERNAL_ASSERT(owned.is_contiguous() && c10::multiply_integers(size) <= owned.numel());
+  owned.unsafeGetTensorImpl()->set_sizes_contiguous(size);
+  return owned;
+}
+
 at::ScalarType torch_dtype(Format format) {
   return format == Format::kE4M3 ? at::kFloat8_e4m3fn : at::kFloat8_e5m2;
 }

@@ -50,6 +50,10 @@ void refuse_double_backward();
 // An uninitialised, contiguous tensor on the device of `beside`. Only kernels may call it.
 Tensor allocate(c10::SymIntArrayRef size, at::ScalarType dtype, const Tensor& beside);
 
+// Gives a contiguous tensor that nobody else holds another shape. A view costs as much as a small
+// GEMM.
+Tensor reshaped(Tensor owned, at::IntArrayRef size);
+
 at::ScalarType torch_dtype(Format format);
 at::ScalarType scale_dtype(const Scaling& scaling);
 

@@ -178,12 +178,11 @@ def _run(module: Any, cls: Any, match: Match, args: tuple[Any, ...], kwargs: dic
     pattern, rest, is_compiling = match.pattern, dict(kwargs), torch.compiler.is_compiling()
     x = args[0] if args else rest.pop("hidden_states" if len(rest) != 1 else next(iter(rest)), None)
     applies = isinstance(x, Tensor) and not (is_compiling and match.conditions)
-    applies = applies and all(
-        is_idle(getattr(module, name)) for name in getattr(pattern, "idle", ())
-    )
+    for name in getattr(pattern, "idle", ()):
+        applies = applies and is_idle(getattr(module, name))
     output = None
     if applies and isinstance(pattern, DecoderLayer):
-        if not any(name in pattern.renamed for name in rest):
+        if not (pattern.renamed and any(name in pattern.renamed for name in rest)):
             given = dict(zip(pattern.arguments, args[1:], strict=False))
             output = decoder_layer(module, pattern, x, {**pattern.arguments, **given, **rest})
     elif applies and isinstance(pattern, Attention) and len(args) <= 1:
