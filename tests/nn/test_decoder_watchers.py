@@ -77,14 +77,27 @@ def test_a_weight_that_shadows_a_norms_own_is_the_one_that_applies():
 
 
 @pytest.mark.parametrize("targets", [["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]])
-def test_adapters_of_one_input_save_one_fp32_copy_of_it(targets):
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_adapters_share_an_fp32_copy_of_their_input_unless_it_may_be_written(
+    targets, has_hook, monkeypatch
+):
     peft = pytest.importorskip("peft")
-    model = tiny_model("llama").bfloat16()
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets))
-    seen = []
-    for name, module in torchfp8.convert_to_float8(model).named_modules():
-        if "layers.0." in name and name.endswith("lora_A.default"):
-            module.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    model = peft.get_peft_model(
+        tiny_model("llama").bfloat16(), peft.LoraConfig(target_modules=targets)
+    )
+    modules = torchfp8.convert_to_float8(model).named_modules()
+    own = [x for name, x in modules if "layers.0." in name and name.endswith("lora_A.default")]
+    if has_hook:
+        own[0].register_forward_pre_hook(lambda _, args: args[0].zero_())
+    seen, linear = {}, nn.functional.linear
+
+    def recording(x, weight, bias):
+        seen[id(weight)] = x
+        return linear(x, weight, bias)
+
+    monkeypatch.setattr(nn.functional, "linear", recording)
     hidden_states(model)
-    assert [x.dtype for x in seen] == [torch.float32] * len(targets)
-    assert len({x.data_ptr() for x in seen}) == 1
+    inputs = [seen[id(x.weight)] for x in own]
+    assert [x.dtype for x in inputs] == [torch.float32] * len(targets)
+    assert [bool(x.any()) for x in inputs] == [not has_hook] + [True] * (len(targets) - 1)
+    assert len({x.data_ptr() for x in inputs}) == 1 + has_hook

@@ -87,7 +87,7 @@ def call_with_base(
         return base(x)
 
     def cast_input(y: Tensor, dtype: torch.dtype) -> Tensor:
-        if widened is None or y is not x or not getattr(layer, "cast_input_dtype_enabled", True):
+        if widened is None or y is not x or not _may_share_input(layer):
             return layer._cast_input_dtype(y, dtype)
         if dtype not in widened:
             widened[dtype] = x.to(dtype)
@@ -96,6 +96,13 @@ def call_with_base(
     answering = Answering(inner, {"_float8_answer": lambda y: base(y) if y is x else inner(y)})
     replaced = {"base_layer": answering, "_cast_input_dtype": cast_input}
     return type(layer).forward(StandIn(layer, replaced), x)
+
+
+def _may_share_input(adapter: Any) -> bool:
+    """Whether it would cast its input, and only read the result. A hook may write to it."""
+    readers = (*adapter.lora_dropout.values(), *adapter.lora_A.values())
+    only_reads = all(runs_only_forward(x) and not getattr(x, "inplace", False) for x in readers)
+    return only_reads and getattr(adapter, "cast_input_dtype_enabled", True)
 
 
 class Answering(StandIn):
