@@ -1,6 +1,7 @@
 """What an export merges itself is what PEFT would merge."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tiny_models import tiny, tokens, with_lora  # noqa: E402
 
 from torchfp8.hf import export, load  # noqa: E402
 from torchfp8.hf.__main__ import main  # noqa: E402
+from torchfp8.hf._publish import ShardWriter  # noqa: E402
 
 HEAD = {"target_modules": ["lm_head"], "init_lora_weights": False}  # It is exported unrounded.
 
@@ -38,6 +40,18 @@ def test_an_adapter_is_merged_as_by_peft_also_under_autocast(kind, tmp_path):
     assert_identical(model.state_dict(), before)
     expected = model.merge_and_unload().lm_head.weight
     assert relative_error(load(tmp_path).lm_head.weight, expected) < 1e-6
+
+
+def test_peft_merges_each_weight_only_as_it_is_written(tmp_path, monkeypatch):
+    config = peft.IA3Config(target_modules=["gate_proj", "up_proj"], feedforward_modules=[])
+    model, events = peft.get_peft_model(tiny(), config), []
+    cls, add = peft.tuners.ia3.Linear, ShardWriter.add
+    merge = cls.merge
+    monkeypatch.setattr(cls, "merge", lambda layer: (events.append("merge"), merge(layer)))
+    monkeypatch.setattr(ShardWriter, "add", lambda *args: (events.append(args[1]), add(*args)))
+    export(model, tmp_path)
+    following = [after for before, after in itertools.pairwise(events) if before == "merge"]
+    assert following == [f"model.layers.0.mlp.{name}_proj.weight" for name in ("gate", "up")]
 
 
 def test_a_factor_that_is_not_finite_is_refused_though_the_other_is_zero(tmp_path):

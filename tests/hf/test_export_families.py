@@ -16,6 +16,7 @@ from tiny_models import auto_class, tiny, tokens, with_lora  # noqa: E402
 
 from torchfp8.hf import export, load  # noqa: E402
 from torchfp8.hf.__main__ import main  # noqa: E402
+from torchfp8.hf._layouts import left_out_in  # noqa: E402
 
 RECIPES = {"block": "blockwise", "row": "rowwise", "mx": "mxfp8"}
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -56,6 +57,20 @@ def test_transformers_runs_an_export(family, scheme, tmp_path):
     assert relative_error(served_logits(auto_class(family), tmp_path), expected) < 0.002
     if family == "qwen3_5":
         assert_identical(served_logits(transformers.AutoModelForCausalLM, tmp_path), expected)
+
+
+@pytest.mark.parametrize("scheme", RECIPES)
+def test_layers_that_a_checkpoint_joins_stay_in_high_precision(scheme, tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
+    config = transformers.NomicBertConfig(**sizes, num_hidden_layers=1, vocab_size=128)
+    export(model := transformers.AutoModel.from_config(config).eval(), tmp_path, scheme=scheme)
+    tensors = tensors_in(tmp_path)
+    assert tensors["encoder.layers.0.attn.Wqkv.weight"].dtype == torch.float32
+    assert tensors["encoder.layers.0.attn.out_proj.weight"].dtype == torch.float8_e4m3fn
+    assert {f"layers.0.self_attn.{x}_proj" for x in "qkv"} <= set(left_out_in(tmp_path))
+    expected = model(tokens()).last_hidden_state
+    for loaded in (load(tmp_path, frozen=False), transformers.AutoModel.from_pretrained(tmp_path)):
+        assert relative_error(loaded(tokens()).last_hidden_state, expected) < 0.1
 
 
 def test_a_multimodal_model_with_scales_that_bf16_cannot_hold_runs(tmp_path):
@@ -107,7 +122,8 @@ def test_whole_stacks_are_fp8_that_needs_no_scales(family, scheme, width, tmp_pa
     loaded, served = load(tmp_path / "a"), auto_class(family).from_pretrained(tmp_path / "a")
     for name in (name for name, _ in model.named_parameters() if name.endswith(tuple(STACKS))):
         expected = model.get_parameter(name).detach().to(torch.float8_e4m3fn).bfloat16()
-        assert isinstance(stored := loaded.get_parameter(name), torchfp8.Float8Tensor)
+        stored = loaded.get_parameter(name)
+        assert isinstance(stored, torchfp8.Float8Tensor)
         assert_identical([stored.dequantize(), served.get_parameter(name)], [expected] * 2)
     logits = (each(input_ids=tokens()).logits for each in (loaded, model))
     assert relative_error(*logits) < 0.25

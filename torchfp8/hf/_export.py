@@ -50,7 +50,7 @@ def export(
     Args:
         scheme: What shares a scale: "block" for 128x128, "row", or "mx" for 32 elements.
         overwrite: Whether to replace the model in a directory that is not empty.
-        stacked_experts: For experts that transformers takes only as whole stacks, such as gpt-oss's.
+        stacked_experts: For experts that transformers takes only as whole stacks, as gpt-oss's.
             True writes FP8 with scales, which `load` reads and transformers drops. False keeps high
             precision. By default they are FP8 without scales, which all readers take, where their
             values allow it. Stacks that `load` found with this scheme's scales keep those.

@@ -36,7 +36,7 @@ def encoded(weight: Tensor, scheme: Scheme, scaling: Scaling) -> tuple[Tensor, T
 def unscaled(stack: Tensor, transposed: bool) -> Tensor | None:
     """A stack's values as e4m3 with no scale, or None if that would lose too much of a matrix.
 
-    With a third of a bell curve's values in e4m3's normal range, the error is 4%. It is 2.7% with all.
+    With a third of a bell curve in e4m3's normal range, the error is 3.8%. With all, it is 2.7%.
     """
     codes = torch.empty(stack.shape, dtype=torch.float8_e4m3fn)
     matrices = unstacked(stack, len(stack), transposed)

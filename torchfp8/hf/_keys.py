@@ -32,6 +32,7 @@ class Keys:
     Attributes:
         names: For each key, the tensor that it is loaded into, or else itself.
         unbuilt: The keys that the model has no tensor for, such as scales and a draft layer's.
+        rearranged: The keys, other than experts', that transformers splits, joins or permutes.
         stacks: By name, the sites of the model's experts.
         parts: For each stack that the checkpoint has one by one, the keys in the order of its rows.
         whole: For each key that is a whole stack, whether it is [experts, in, out].
@@ -42,21 +43,24 @@ class Keys:
         renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
 
-        def name_of(key: str) -> str:
+        def place_of(key: str) -> tuple[str, str | None]:
             prefix = skeleton.base_model_prefix
-            name, _ = loading.rename_source_key(key, renamings, converters, prefix, own)
-            return name if name in own else key
+            name, converter = loading.rename_source_key(key, renamings, converters, prefix, own)
+            return (name, converter) if name in own else (key, None)
 
-        self.names = {key: name_of(key) for key in shapes}
+        places = {key: place_of(key) for key in shapes}
+        self.names = {key: name for key, (name, _) in places.items()}
         self.stacks = {site.name: site for site in sites(skeleton) if site.role is Role.EXPERT}
         found: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)
         for match in filter(None, map(_PART.fullmatch, shapes)):
             (stack, place), name = _PARTS[match[3]], self.names[match[0]]
-            name = name if name in own else name_of(f"{match[1]}.{stack}")  # As Llama 4's.
+            name = name if name in own else place_of(f"{match[1]}.{stack}")[0]  # As Llama 4's.
             if name in self.stacks:
                 found[name][int(match[2]), place] = match[0]
         self.parts = {x: keys for x in found if (keys := self._in_order(x, found[x], shapes))}
         self.names |= {key: name for name, keys in self.parts.items() for key in keys}
+        converted = (key for key, (_, converter) in places.items() if converter)
+        self.rearranged = {key for key in converted if self.names[key] not in self.stacks}
         self.unbuilt = {key for key, name in self.names.items() if name not in own}
 
         whole = {

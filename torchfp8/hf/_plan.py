@@ -81,6 +81,7 @@ class Plan:
             if is_stored(x) and self._scheme.has_tiles_of(x.scaling)
         }
         body = {key for key in matrices if self._names[key] in layers}
+        body -= keys.rearranged  # Their scales would not follow.
         if scheme == "mx":
             body = {key for key in body if not any(each in key for each in _VISION)}
         possible = {x: shapes[x] for x in body if len(shapes[x]) == 2 and x.endswith(".weight")}
@@ -93,9 +94,11 @@ class Plan:
 
         # A tied head has no key of its own, and a loader gives one to a base model.
         heads = {site.name for site in sites(skeleton) if site.role is Role.HEAD} or {"lm_head"}
+        # Nor has a layer that is split from another's key.
+        keyless = set(map(_module_of, _quantizable(skeleton) - {*self._names.values()}))
         while True:
             left = matrices - self._quantized
-            listed = tuple(sorted(heads | self._modules_of(left)))
+            listed = tuple(sorted(heads | keyless | self._modules_of(left)))
             held_back = set(map(_fused_group, left))
             # But for "row", transformers takes a listed name to cover all that start with it.
             covering = () if scheme == "row" else listed
@@ -270,8 +273,8 @@ def _warn_if_few(scheme: str, quantized: int, body: int, possible: int) -> None:
         return
     if 2 * quantized >= possible:
         cause = (
-            "transformers reads scales only for nn.Linear layers, and experts that are saved one by one. "
-            "stacked_experts=True also writes other experts, for torchfp8.hf.load."
+            "transformers reads scales only for nn.Linear layers, and experts that are saved one "
+            "by one. stacked_experts=True also writes other experts, for torchfp8.hf.load."
         )
     elif scheme == "block":
         cause = "It needs both sides to be multiples of 128. Use the scheme 'row' or 'mx'."
