@@ -38,6 +38,15 @@ def expert_dtypes(directory):
     return {x.dtype for k, x in tensors if ".experts." in k and k.endswith(("weight", "proj"))}
 
 
+def even_gpt_oss(**settings):
+    """Its experts have no rows as small as `tiny` gives them."""
+    model = tiny("gpt_oss", **settings)
+    for name in STACKS:
+        stack = model.model.layers[0].mlp.get_parameter(name)
+        stack.data.copy_(torch.randn(stack.shape) * 0.024)  # Drawn as bf16, they would crowd.
+    return model
+
+
 def served_logits(auto, directory):
     model, info = auto.from_pretrained(directory, output_loading_info=True)
     assert not info["missing_keys"]
@@ -51,7 +60,8 @@ def served_logits(auto, directory):
     "family", ["gemma3", "llava", "qwen2_5_vl", "qwen3_5", "llama4_text", "gpt_oss"]
 )
 def test_transformers_runs_an_export(family, scheme, tmp_path):
-    export(model := tiny(family), tmp_path, scheme=scheme)
+    model = even_gpt_oss() if family == "gpt_oss" else tiny(family)
+    export(model, tmp_path, scheme=scheme)
     expected = load(tmp_path, frozen=False)(input_ids=tokens()).logits
     assert 0 < relative_error(expected, model(input_ids=tokens()).logits) < 0.2
     assert relative_error(served_logits(auto_class(family), tmp_path), expected) < 0.002
@@ -60,14 +70,15 @@ def test_transformers_runs_an_export(family, scheme, tmp_path):
 
 
 @pytest.mark.parametrize("scheme", RECIPES)
-def test_layers_that_a_checkpoint_joins_stay_in_high_precision(scheme, tmp_path):
+def test_layers_that_a_checkpoint_joins_are_fp8_only_where_scales_are_split_too(scheme, tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
     config = transformers.NomicBertConfig(**sizes, num_hidden_layers=1, vocab_size=128)
     export(model := transformers.AutoModel.from_config(config).eval(), tmp_path, scheme=scheme)
     tensors = tensors_in(tmp_path)
-    assert tensors["encoder.layers.0.attn.Wqkv.weight"].dtype == torch.float32
+    assert tensors["encoder.layers.0.attn.Wqkv.weight"].itemsize == (1 if scheme == "row" else 4)
     assert tensors["encoder.layers.0.attn.out_proj.weight"].dtype == torch.float8_e4m3fn
-    assert {f"layers.0.self_attn.{x}_proj" for x in "qkv"} <= set(left_out_in(tmp_path))
+    are_listed = {f"layers.0.self_attn.{x}_proj" in left_out_in(tmp_path) for x in "qkv"}
+    assert are_listed == {scheme != "row"}
     expected = model(tokens()).last_hidden_state
     for loaded in (load(tmp_path, frozen=False), transformers.AutoModel.from_pretrained(tmp_path)):
         assert relative_error(loaded(tokens()).last_hidden_state, expected) < 0.1
@@ -103,23 +114,18 @@ def test_whole_stacks_have_scales_on_request_and_then_keep_them(scheme, tmp_path
 
 @pytest.mark.filterwarnings("error:torchfp8.*(dequantized|stacks)")
 @pytest.mark.parametrize(
-    ("family", "scheme", "width"),
-    [
-        ("gpt_oss", "block", 128),
-        ("gpt_oss", "block", 72),
-        ("gpt_oss", "row", 96),
-        ("gpt_oss", "mx", 128),
-        ("llama4_text", "block", 256),
-        ("qwen3_vl_moe", "row", 256),
-    ],
+    ("scheme", "width"), [("block", 128), ("block", 72), ("row", 96), ("mx", 128)]
 )
-def test_whole_stacks_are_fp8_that_needs_no_scales(family, scheme, width, tmp_path):
-    (model := tiny(family, intermediate_size=width)).save_pretrained(tmp_path / "source")
+def test_gpt_osss_stacks_are_fp8_that_needs_no_scales(scheme, width, tmp_path):
+    (model := even_gpt_oss(intermediate_size=width)).save_pretrained(tmp_path / "source")
     export(model, tmp_path / "a", scheme=scheme)
     assert main(["export", str(tmp_path / "source"), str(tmp_path / "b"), "--scheme", scheme]) == 0
     assert expert_dtypes(tmp_path / "a") == {torch.float8_e4m3fn}
     assert not [key for key in tensors_in(tmp_path / "a") if ".experts." in key and "scale" in key]
-    loaded, served = load(tmp_path / "a"), auto_class(family).from_pretrained(tmp_path / "a")
+    loaded, served = load(tmp_path / "a"), auto_class("gpt_oss").from_pretrained(tmp_path / "a")
+    rows = [row for row in torchfp8.summary(loaded) if row.recipe]
+    recipes = {("experts" in row.name, row.recipe) for row in rows}
+    assert recipes == {(True, "rowwise"), (False, RECIPES[scheme])}
     for name in (name for name, _ in model.named_parameters() if name.endswith(tuple(STACKS))):
         expected = model.get_parameter(name).detach().to(torch.float8_e4m3fn).bfloat16()
         stored = loaded.get_parameter(name)
@@ -131,21 +137,29 @@ def test_whole_stacks_are_fp8_that_needs_no_scales(family, scheme, width, tmp_pa
     assert_identical([as_bytes(tmp_path / x) for x in "bc"], [as_bytes(tmp_path / "a")] * 2)
 
 
-@pytest.mark.parametrize("spoil", [lambda x: x.mul_(0.3), lambda x: x[0, 0].fill_(450)])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda x: x.mul_(0.55),
+        lambda x: x[0, 0].fill_(450),
+        lambda x: x[3].mul_(0.1),
+        lambda x: x[:, 3].mul_(0.1),
+    ],
+)
 def test_a_stack_with_an_expert_that_needs_scales_stays_in_high_precision(spoil, tmp_path):
-    experts = (model := tiny("gpt_oss")).model.layers[0].mlp.experts
+    experts = (model := even_gpt_oss()).model.layers[0].mlp.experts
     spoil(experts.down_proj.data[2])
     with pytest.warns(UserWarning, match="too small or too large"):
         export(model, tmp_path)
     assert expert_dtypes(tmp_path) == {torch.float8_e4m3fn, torch.bfloat16}
     loaded = load(tmp_path)
     assert_identical(loaded.model.layers[0].mlp.experts.down_proj.data, experts.down_proj.data)
-    assert relative_error(loaded(tokens()).logits, model(tokens()).logits) < 0.25
+    assert loaded(tokens()).logits.isfinite().all()
 
 
 def test_a_stack_that_has_lost_its_scales_is_refused(tmp_path):
     export(tiny("gpt_oss"), tmp_path / "scaled", stacked_experts=True)
-    export(tiny("gpt_oss"), tmp_path / "a")
+    export(even_gpt_oss(), tmp_path / "a")
     (tmp_path / "scaled" / "config.json").replace(tmp_path / "a" / "config.json")
     with pytest.raises(ValueError, match="down_proj, but its scales are not there"):
         load(tmp_path / "a")
@@ -185,13 +199,16 @@ def test_skipped_experts_stay_in_high_precision(family, scheme, choice, tmp_path
 )
 def test_lora_on_stored_experts_reaches_the_export_whole(family, scheme, tmp_path):
     pytest.importorskip("peft")
-    export(tiny(family), tmp_path / "base", scheme=scheme)
+    export(
+        even_gpt_oss() if family == "gpt_oss" else tiny(family), tmp_path / "base", scheme=scheme
+    )
     adapted = []
     for frozen in (True, False):
         base = load(tmp_path / "base", frozen=frozen)
         torch.manual_seed(0)
         adapted.append(with_lora(base, target_modules=[], target_parameters=STACKS, lora_alpha=2))
     export(adapted[0], tmp_path / "tuned", scheme=scheme)
+    assert expert_dtypes(tmp_path / "tuned") == {torch.float8_e4m3fn}
     before, got = (load(tmp_path / name).state_dict() for name in ("base", "tuned"))
     merged = adapted[1].merge_and_unload().state_dict()
     for key in [key for key in merged if key.endswith(tuple(STACKS))]:

@@ -76,6 +76,14 @@ def test_a_weight_that_shadows_a_norms_own_is_the_one_that_applies():
     assert relative_error(*map(hidden_states, models)) < 1e-5
 
 
+def test_a_norms_weight_may_be_a_property():
+    models = torchfp8.convert_to_float8(tiny_model("llama"), HIGH_PRECISION), tiny_model("llama")
+    doubled = property(lambda norm: 2 * norm._parameters["weight"])
+    for norm in (model.layers[0].input_layernorm for model in models):
+        norm.__class__ = type("Doubled", (type(norm),), {"weight": doubled})
+    assert relative_error(*map(hidden_states, models)) < 1e-5
+
+
 @pytest.mark.parametrize("targets", [["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]])
 @pytest.mark.parametrize("has_hook", [False, True])
 def test_adapters_share_an_fp32_copy_of_their_input_unless_it_may_be_written(

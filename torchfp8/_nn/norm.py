@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torchfp8._native import _C
 from torchfp8._nn.block import Norm, are_plain, block
 from torchfp8._nn.patterns import TorchNorm, WrittenOutNorm, bypassable_pattern
-from torchfp8._nn.stand_in import member
 from torchfp8._torch_compat import autocast_widens
 
 # What `nn.RMSNorm(eps=None)` adds, whatever the input's dtype.
@@ -37,7 +36,7 @@ def as_norm(module: nn.Module | None, x: Tensor) -> Norm | None:
 
 def factor_of(module: nn.Module, pattern: WrittenOutNorm) -> tuple[Tensor, float]:
     """What multiplies the normalized values, and epsilon."""
-    weight, epsilon = member(module, pattern.weight), pattern.epsilon
+    weight, epsilon = getattr(module, pattern.weight), pattern.epsilon
     epsilon = getattr(module, epsilon) if isinstance(epsilon, str) else epsilon
     return 1 + weight.float() if pattern.adds_one else weight, float(epsilon)
 
@@ -61,7 +60,7 @@ def norm_forward(
 
 
 def _arguments(module: Any, pattern: TorchNorm | WrittenOutNorm, x: Tensor) -> Norm | None:
-    own = member(module, pattern.weight) if isinstance(pattern, WrittenOutNorm) else None
+    own = getattr(module, pattern.weight) if isinstance(pattern, WrittenOutNorm) else None
     shape = shape_of(module, pattern) if own is None else tuple(own.shape)
     if not (are_plain(x, own) and x.shape[-1:] == shape and fits_kernel(shape)):
         return None

@@ -11,6 +11,7 @@ from torchfp8._torch_compat import has_hooks, is_compiled
 
 _LORA = ("peft.tuners.lora.layer", "Linear")
 _TORCH_CALL = nn.Module.__call__
+_READERS = (nn.Identity, nn.Dropout, nn.Linear)
 
 
 class StandIn:
@@ -101,7 +102,10 @@ def call_with_base(
 def _may_share_input(adapter: Any) -> bool:
     """Whether it would cast its input, and only read the result. A hook may write to it."""
     readers = (*adapter.lora_dropout.values(), *adapter.lora_A.values())
-    only_reads = all(runs_only_forward(x) and not getattr(x, "inplace", False) for x in readers)
+    only_reads = all(
+        isinstance(x, _READERS) and runs_only_forward(x) and not getattr(x, "inplace", False)
+        for x in readers
+    )
     return only_reads and getattr(adapter, "cast_input_dtype_enabled", True)
 
 

@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--stacked-experts",
         action=argparse.BooleanOptionalAction,
         help="write whole stacks of experts with scales, which transformers drops, or in high "
-        "precision; by default they are FP8 without scales",
+        "precision; by default gpt-oss's are FP8 without scales",
     )
     given = vars(parser.parse_args(arguments))
     from torchfp8.hf._export_saved import export_saved  # It takes seconds, which --help is spared.

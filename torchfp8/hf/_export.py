@@ -52,8 +52,8 @@ def export(
         overwrite: Whether to replace the model in a directory that is not empty.
         stacked_experts: For experts that transformers takes only as whole stacks, as gpt-oss's.
             True writes FP8 with scales, which `load` reads and transformers drops. False keeps high
-            precision. By default they are FP8 without scales, which all readers take, where their
-            values allow it. Stacks that `load` found with this scheme's scales keep those.
+            precision. So does the default, but that gpt-oss's are FP8 without scales where their
+            values allow it, and stacks that `load` found with this scheme's scales keep those.
 
     Example:
         torchfp8.hf.export(model, "model-fp8", scheme="row")

@@ -34,21 +34,29 @@ def encoded(weight: Tensor, scheme: Scheme, scaling: Scaling) -> tuple[Tensor, T
 
 
 def unscaled(stack: Tensor, transposed: bool) -> Tensor | None:
-    """A stack's values as e4m3 with no scale, or None if that would lose too much of a matrix.
-
-    With a third of a bell curve in e4m3's normal range, the error is 3.8%. With all, it is 2.7%.
-    """
+    """A stack's values as e4m3 with no scale, or None if one of its matrices needs scales."""
     codes = torch.empty(stack.shape, dtype=torch.float8_e4m3fn)
     matrices = unstacked(stack, len(stack), transposed)
     for own, matrix in zip(codes.mT if transposed else codes, matrices, strict=True):
-        sizes = (values := values_of(merged(matrix))).abs()
-        is_fine = 3 * (sizes >= _E4M3.tiny).count_nonzero() >= sizes.count_nonzero()
-        if not (is_fine and sizes.max() <= _E4M3.max):  # NaN is not.
+        if not _suits_e4m3(values := values_of(merged(matrix))):
             return None
         amax = values.new_full((), _E4M3.max, dtype=torch.float32)
         data, _ = ops._round_weight(values, TENSOR.text, amax=amax)
         own.view(torch.uint8).copy_(data[: len(own), : own.shape[1]])
     return codes
+
+
+def _suits_e4m3(matrix: Tensor) -> bool:
+    """Whether no row or column errs by more than a normal value can, and a third are normal.
+
+    That third bounds a bell curve's error at 3.8%, and shows whether the values came from FP8.
+    """
+    sizes = matrix.abs()
+    has_range = 3 * (sizes >= _E4M3.tiny).count_nonzero() >= sizes.count_nonzero()
+    if not (has_range and sizes.max() <= _E4M3.max):  # NaN is not.
+        return False
+    errors = sizes.to(torch.float8_e4m3fn).to(sizes.dtype).sub_(sizes)
+    return all((errors.norm(dim=x) <= sizes.norm(dim=x) * _E4M3.eps / 2).all() for x in (0, 1))
 
 
 def _keeps_codes(form: Form, shape: tuple[int, ...], scheme: Scheme) -> bool:

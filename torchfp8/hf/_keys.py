@@ -32,7 +32,7 @@ class Keys:
     Attributes:
         names: For each key, the tensor that it is loaded into, or else itself.
         unbuilt: The keys that the model has no tensor for, such as scales and a draft layer's.
-        rearranged: The keys, other than experts', that transformers splits, joins or permutes.
+        split: For each key that is loaded into several tensors, all of those.
         stacks: By name, the sites of the model's experts.
         parts: For each stack that the checkpoint has one by one, the keys in the order of its rows.
         whole: For each key that is a whole stack, whether it is [experts, in, out].
@@ -45,11 +45,17 @@ class Keys:
 
         def place_of(key: str) -> tuple[str, str | None]:
             prefix = skeleton.base_model_prefix
-            name, converter = loading.rename_source_key(key, renamings, converters, prefix, own)
-            return (name, converter) if name in own else (key, None)
+            name, pattern = loading.rename_source_key(key, renamings, converters, prefix, own)
+            return (name, pattern) if name in own else (key, None)
 
         places = {key: place_of(key) for key in shapes}
         self.names = {key: name for key, (name, _) in places.items()}
+        targets = {x: each.target_patterns for each in converters for x in each.source_patterns}
+        self.split = {
+            key: [name.replace(several[0], each) for each in several]
+            for key, (name, pattern) in places.items()
+            if len(several := targets.get(pattern or "", [])) > 1
+        }
         self.stacks = {site.name: site for site in sites(skeleton) if site.role is Role.EXPERT}
         found: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)
         for match in filter(None, map(_PART.fullmatch, shapes)):
@@ -59,8 +65,6 @@ class Keys:
                 found[name][int(match[2]), place] = match[0]
         self.parts = {x: keys for x in found if (keys := self._in_order(x, found[x], shapes))}
         self.names |= {key: name for name, keys in self.parts.items() for key in keys}
-        converted = (key for key, (_, converter) in places.items() if converter)
-        self.rearranged = {key for key in converted if self.names[key] not in self.stacks}
         self.unbuilt = {key for key, name in self.names.items() if name not in own}
 
         whole = {

@@ -2,8 +2,8 @@
 
 import copy
 import re
+import statistics
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -220,14 +220,19 @@ def _convert_stored(model: PreTrainedModel, quantized: set[str]) -> None:
         for name, parameter in list(module.named_parameters(prefix, recurse=False)):
             if isinstance(parameter, Wrapper) and name not in names:
                 replace_frozen(module, name.rpartition(".")[2], parameter.clone())
-    if kept:
-        modules = {site.module for site in kept}
+    modules = {site.module for site in kept}
+    skip = [site.name for site in found if site.role is Role.EXPERT and site not in kept]
+    of_experts = [tile for site, tile in kept.items() if site.role is Role.EXPERT]
+    of_layers = [tile for site, tile in kept.items() if site.role is not Role.EXPERT]
+    # Experts may have other tiles than the layers. A second call with a filter leaves them be.
+    tiles = dict.fromkeys(map(statistics.mode, filter(None, (of_experts, of_layers))))
+    for tile, experts in zip(tiles, (True, None), strict=False):
         convert_to_float8(
             model,
-            _layouts.RECIPES[Counter(kept.values()).most_common(1)[0][0]],
+            _layouts.RECIPES[tile],
             filter_fn=lambda module, _: module in modules,
-            experts=True,
-            skip=[site.name for site in found if site.role is Role.EXPERT and site not in kept],
+            experts=experts,
+            skip=skip,
         )
     if lost := sorted(quantized - names):
         warnings.warn(

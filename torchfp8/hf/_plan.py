@@ -1,10 +1,10 @@
 """Decides which of a checkpoint's tensors an export quantizes, and how.
 
 Note [Unscaled stacks]
-transformers takes some families' experts only as whole stacks. On a CPU it drops a stack's scales,
-and on a GPU it refuses FP8 experts with biases, as gpt-oss's are. vLLM reads no scales for those
-either. So such a stack is written as plain e4m3 values, and config.json lists it as not quantized.
-Each reader then takes it as it would take fp16.
+transformers takes some families' experts only as whole stacks, and on a CPU drops a stack's scales.
+With biases, as gpt-oss's have, it refuses them on a GPU too, and vLLM reads no such scales. So
+those stacks are written as plain e4m3 values, and config.json lists them as not quantized. Each
+reader then takes them as it would take fp16.
 """
 
 import math
@@ -81,24 +81,27 @@ class Plan:
             if is_stored(x) and self._scheme.has_tiles_of(x.scaling)
         }
         body = {key for key in matrices if self._names[key] in layers}
-        body -= keys.rearranged  # Their scales would not follow.
         if scheme == "mx":
             body = {key for key in body if not any(each in key for each in _VISION)}
         possible = {x: shapes[x] for x in body if len(shapes[x]) == 2 and x.endswith(".weight")}
+        if scheme != "row":  # transformers splits no other scales with their weight.
+            possible = {key: shape for key, shape in possible.items() if key not in keys.split}
         stacks = body & keys.whole.keys()
         if stacked_experts:
             possible |= {x: keys.stacks[keys.names[x]].shape for x in stacks}
         # See Note [Unscaled stacks]. transformers leaves a tensor that it renames in its dtype.
-        self._unscaled = {x for x in stacks if stacked_experts is None and keys.names[x] == x}
+        self._unscaled = {
+            key
+            for key in (stacks if stacked_experts is None else ())
+            if keys.names[key] == key and getattr(keys.stacks[key].module, "has_bias", False)
+        }
         self._quantized = {key for key, shape in possible.items() if self._scheme.fits(shape)}
 
         # A tied head has no key of its own, and a loader gives one to a base model.
         heads = {site.name for site in sites(skeleton) if site.role is Role.HEAD} or {"lm_head"}
-        # Nor has a layer that is split from another's key.
-        keyless = set(map(_module_of, _quantizable(skeleton) - {*self._names.values()}))
         while True:
             left = matrices - self._quantized
-            listed = tuple(sorted(heads | keyless | self._modules_of(left)))
+            listed = tuple(sorted(heads | self._modules_of(left)))
             held_back = set(map(_fused_group, left))
             # But for "row", transformers takes a listed name to cover all that start with it.
             covering = () if scheme == "row" else listed
@@ -126,9 +129,8 @@ class Plan:
         owners = {
             name.rsplit(".", cut)[0] for name in quantized for cut in range(name.count(".") + 1)
         }
-        return (
-            {_module_of(name) for key in keys for name in (key, self._names[key])} - owners - {""}
-        )
+        names = (x for key in keys for x in (key, *self.keys.split.get(key, [self._names[key]])))
+        return set(map(_module_of, names)) - owners - {""}
 
     @torch.no_grad()
     def write(self, writer: ShardWriter, key: str, tensor: Tensor) -> None:
@@ -273,8 +275,8 @@ def _warn_if_few(scheme: str, quantized: int, body: int, possible: int) -> None:
         return
     if 2 * quantized >= possible:
         cause = (
-            "transformers reads scales only for nn.Linear layers, and experts that are saved one "
-            "by one. stacked_experts=True also writes other experts, for torchfp8.hf.load."
+            "transformers reads scales only for nn.Linear layers and experts that have keys of "
+            "their own. stacked_experts=True also writes other experts, for torchfp8.hf.load."
         )
     elif scheme == "block":
         cause = "It needs both sides to be multiples of 128. Use the scheme 'row' or 'mx'."
