@@ -20,6 +20,7 @@ from torchfp8.hf._layouts import left_out_in  # noqa: E402
 
 RECIPES = {"block": "blockwise", "row": "rowwise", "mx": "mxfp8"}
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+JOINED = "encoder.layers.0.attn.Wqkv.weight"
 pytestmark = pytest.mark.filterwarnings("ignore:torchfp8. (cuBLASLt|the scheme)")
 
 
@@ -47,6 +48,12 @@ def even_gpt_oss(**settings):
     return model
 
 
+def nomic_bert():
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
+    config = transformers.NomicBertConfig(**sizes, num_hidden_layers=1, vocab_size=128)
+    return transformers.AutoModel.from_config(config).eval()
+
+
 def served_logits(auto, directory):
     model, info = auto.from_pretrained(directory, output_loading_info=True)
     assert not info["missing_keys"]
@@ -71,17 +78,24 @@ def test_transformers_runs_an_export(family, scheme, tmp_path):
 
 @pytest.mark.parametrize("scheme", RECIPES)
 def test_layers_that_a_checkpoint_joins_are_fp8_only_where_scales_are_split_too(scheme, tmp_path):
-    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
-    config = transformers.NomicBertConfig(**sizes, num_hidden_layers=1, vocab_size=128)
-    export(model := transformers.AutoModel.from_config(config).eval(), tmp_path, scheme=scheme)
+    export(model := nomic_bert(), tmp_path, scheme=scheme)
     tensors = tensors_in(tmp_path)
-    assert tensors["encoder.layers.0.attn.Wqkv.weight"].itemsize == (1 if scheme == "row" else 4)
+    assert tensors[JOINED].itemsize == (1 if scheme == "row" else 4)
     assert tensors["encoder.layers.0.attn.out_proj.weight"].dtype == torch.float8_e4m3fn
     are_listed = {f"layers.0.self_attn.{x}_proj" in left_out_in(tmp_path) for x in "qkv"}
     assert are_listed == {scheme != "row"}
     expected = model(tokens()).last_hidden_state
     for loaded in (load(tmp_path, frozen=False), transformers.AutoModel.from_pretrained(tmp_path)):
         assert relative_error(loaded(tokens()).last_hidden_state, expected) < 0.1
+
+
+@pytest.mark.filterwarnings("ignore:torchfp8. 3 of this checkpoint")
+def test_a_joined_tensor_stays_fp8_through_load_unless_a_part_is_skipped(tmp_path):
+    export(nomic_bert(), tmp_path / "a", scheme="row")
+    export(loaded := load(tmp_path / "a"), tmp_path / "b", scheme="row")
+    export(torchfp8.convert_to_float8(loaded, skip="v_proj"), tmp_path / "c", scheme="row")
+    assert [tensors_in(tmp_path / x)[JOINED].itemsize for x in "abc"] == [1, 1, 4]
+    assert_identical(*(load(tmp_path / x, frozen=False).state_dict() for x in "ab"))
 
 
 def test_a_multimodal_model_with_scales_that_bf16_cannot_hold_runs(tmp_path):

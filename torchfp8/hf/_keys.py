@@ -79,6 +79,9 @@ class Keys:
         #: Whether the family's published stacks are the transposes of the model's.
         self.is_published_turned = any(isinstance(step, loading.Transpose) for step in steps)
 
+    def tensors_of(self, key: str) -> list[str]:
+        return self.split.get(key, [self.names[key]])
+
     def _in_order(self, name: str, keys: dict[tuple[int, int], str], shapes: Shapes) -> list[str]:
         """Empty unless the stack is just these matrices, one below the other."""
         site, places = self.stacks[name], {place for _, place in keys}

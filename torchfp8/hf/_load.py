@@ -103,7 +103,9 @@ def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained:
     if shards.fp8 & keys.whole.keys() - reader.unscaled:
         vars(model)[STACKED] = [each.text for each in scalings]
     if frozen:
-        _convert_stored(model, {keys.names[key] for key in shards.fp8 - keys.unbuilt})
+        _convert_stored(
+            model, {x for key in shards.fp8 - keys.unbuilt for x in keys.tensors_of(key)}
+        )
     if (directory / _files.ADAPTER_CONFIG).is_file():  # As from_pretrained does.
         model.load_adapter(str(directory))
         load_whole_adapter(model, directory)
@@ -205,7 +207,7 @@ class _Reader:
 
 
 def _convert_stored(model: PreTrainedModel, quantized: set[str]) -> None:
-    """Converts the sites that received a stored weight. Any other weight is dequantized."""
+    """Converts the sites whose weights were FP8. One that transformers split or joined is plain."""
     model.requires_grad_(False)
     found = sites(model)
     kept = {
@@ -220,7 +222,7 @@ def _convert_stored(model: PreTrainedModel, quantized: set[str]) -> None:
         for name, parameter in list(module.named_parameters(prefix, recurse=False)):
             if isinstance(parameter, Wrapper) and name not in names:
                 replace_frozen(module, name.rpartition(".")[2], parameter.clone())
-    modules = {site.module for site in kept}
+    modules = {x.module for x in found if x in kept or f"{x.name}.weight" in quantized}
     skip = [site.name for site in found if site.role is Role.EXPERT and site not in kept]
     of_experts = [tile for site, tile in kept.items() if site.role is Role.EXPERT]
     of_layers = [tile for site, tile in kept.items() if site.role is not Role.EXPERT]
@@ -237,7 +239,8 @@ def _convert_stored(model: PreTrainedModel, quantized: set[str]) -> None:
     if lost := sorted(quantized - names):
         warnings.warn(
             f"torchfp8: {len(lost)} of this checkpoint's FP8 weights were dequantized to "
-            f"{model.dtype}, such as {lost[0]}. Only linear layers and experts keep their bytes, "
-            "and experts with blocks only if each matrix has a multiple of 128 rows.",
+            f"{model.dtype}, such as {lost[0]}. Only experts, and linear layers that have a key "
+            "of their own, keep their bytes. With blocks, each expert's matrix needs a multiple of "
+            "128 rows.",
             stacklevel=3,
         )

@@ -80,7 +80,7 @@ class Plan:
             for key, x in unbuilt.items()
             if is_stored(x) and self._scheme.has_tiles_of(x.scaling)
         }
-        body = {key for key in matrices if self._names[key] in layers}
+        body = {key for key in matrices if layers.issuperset(keys.tensors_of(key))}
         if scheme == "mx":
             body = {key for key in body if not any(each in key for each in _VISION)}
         possible = {x: shapes[x] for x in body if len(shapes[x]) == 2 and x.endswith(".weight")}
@@ -129,7 +129,7 @@ class Plan:
         owners = {
             name.rsplit(".", cut)[0] for name in quantized for cut in range(name.count(".") + 1)
         }
-        names = (x for key in keys for x in (key, *self.keys.split.get(key, [self._names[key]])))
+        names = (x for key in keys for x in (key, *self.keys.tensors_of(key)))
         return set(map(_module_of, names)) - owners - {""}
 
     @torch.no_grad()
