@@ -16,6 +16,7 @@ from tiny_models import auto_class, tiny, tokens, with_lora  # noqa: E402
 
 from torchfp8.hf import export, load  # noqa: E402
 from torchfp8.hf.__main__ import main  # noqa: E402
+from torchfp8.hf._keys import Keys  # noqa: E402
 from torchfp8.hf._layouts import left_out_in  # noqa: E402
 
 RECIPES = {"block": "blockwise", "row": "rowwise", "mx": "mxfp8"}
@@ -89,17 +90,83 @@ def test_layers_that_a_checkpoint_joins_are_fp8_only_where_scales_are_split_too(
         assert relative_error(loaded(tokens()).last_hidden_state, expected) < 0.1
 
 
-@pytest.mark.filterwarnings("ignore:torchfp8. 3 of this checkpoint")
-def test_a_joined_tensor_stays_fp8_through_load_unless_a_part_is_skipped(tmp_path):
-    export(nomic_bert(), tmp_path / "a", scheme="row")
+@pytest.mark.filterwarnings("error:torchfp8.*dequantized")
+def test_a_joined_tensor_keeps_its_bytes_through_export_and_load(tmp_path):
+    """Each part has a scale of its own that is no power of two, so a second cast would show."""
+    model = torchfp8.convert_to_float8(nomic_bert().requires_grad_(False), store_frozen=True)
+    export(model, tmp_path / "a", scheme="row")
     export(loaded := load(tmp_path / "a"), tmp_path / "b", scheme="row")
-    export(torchfp8.convert_to_float8(loaded, skip="v_proj"), tmp_path / "c", scheme="row")
-    assert [tensors_in(tmp_path / x)[JOINED].itemsize for x in "abc"] == [1, 1, 4]
-    assert_identical(*(load(tmp_path / x, frozen=False).state_dict() for x in "ab"))
+    assert_identical(as_bytes(tmp_path / "b"), as_bytes(tmp_path / "a"))
+    assert tensors_in(tmp_path / "b")[JOINED].dtype == torch.float8_e4m3fn
+    assert isinstance(loaded.layers[0].self_attn.k_proj.weight, torchfp8.Float8Tensor)
+    expected = torchfp8.convert_from_float8(model).state_dict()
+    assert_identical(load(tmp_path / "b", frozen=False).state_dict(), expected)
+    torchfp8.convert_from_float8(loaded).save_pretrained(tmp_path / "wide")
+    assert JOINED in load_file(tmp_path / "wide" / "model.safetensors")
 
 
-def test_a_multimodal_model_with_scales_that_bf16_cannot_hold_runs(tmp_path):
-    model = torchfp8.convert_to_float8(tiny("llava").requires_grad_(False), store_frozen=True)
+def test_a_joined_tensor_is_not_fp8_if_a_part_is_skipped(tmp_path):
+    export(torchfp8.convert_to_float8(nomic_bert(), skip="v_proj"), tmp_path, scheme="row")
+    assert tensors_in(tmp_path)[JOINED].dtype == torch.float32
+
+
+def test_an_adapter_on_one_part_of_a_joined_tensor_leaves_the_others_bytes(tmp_path):
+    peft = pytest.importorskip("peft")
+    base = torchfp8.convert_to_float8(nomic_bert().requires_grad_(False), store_frozen=True)
+    export(base, tmp_path / "a", scheme="row")
+    config = peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False)
+    export(peft.get_peft_model(base, config), tmp_path / "b", scheme="row")
+    before, after = (as_bytes(tmp_path / x)[JOINED].chunk(3) for x in "ab")
+    assert list(map(torch.equal, before, after)) == [True, False, True]
+
+
+@pytest.mark.filterwarnings("ignore:torchfp8")
+def test_tensors_of_different_modules_may_share_keys(tmp_path):
+    """ERNIE's text and vision experts are one list in a checkpoint."""
+    text = {"hidden_size": 256, "intermediate_size": 32, "vocab_size": 128, "pad_token_id": 0}
+    text |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    text |= {"mlp_layer_types": ["sparse"], "moe_intermediate_size": [64, 32]}
+    text |= {"moe_num_experts": 2, "moe_k": 1}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        "ernie4_5_vl_moe", text_config=text, vision_config=vision
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    export(model, tmp_path, scheme="row")
+    loaded = load(tmp_path, frozen=False)
+    stacks = {name: x for name, x in model.named_parameters() if x.dim() == 3}
+    errors = [relative_error(loaded.get_parameter(name), x) for name, x in stacks.items()]
+    assert len(errors) == 4
+    assert 0 < min(errors) <= max(errors) < 0.04
+
+
+def test_keys_whose_renaming_depends_on_other_keys(tmp_path):
+    """Kimi's vision layers have fc1 and fc2, which a checkpoint calls fc0 and fc1."""
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(
+        "kimi_k25",
+        text_config=sizes | {"model_type": "llama", "vocab_size": 128},
+        vision_config=sizes | {"pos_emb_height": 4, "pos_emb_width": 4},
+        projection_hidden_size=64,
+        tie_word_embeddings=False,
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    export(model, tmp_path / "a", scheme="row")
+    model.save_pretrained(tmp_path / "source")
+    saved = load_file(tmp_path / "source" / "model.safetensors")
+    assert {key.removesuffix("_scale") for key in tensors_in(tmp_path / "a")} == saved.keys()
+    shapes = {key: tuple(saved[key].shape) for key in sorted(saved, reverse=True)}
+    names = Keys(model, shapes).names
+    assert names["vision_tower.encoder.blocks.0.mlp.fc1.weight"].endswith("fc2.weight")
+    export(load(tmp_path / "a"), tmp_path / "b", scheme="row")
+    assert_identical(as_bytes(tmp_path / "b"), as_bytes(tmp_path / "a"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_multimodal_model_with_scales_that_its_dtype_cannot_hold_runs(dtype, tmp_path):
+    model = tiny("llava", dtype).requires_grad_(False)
+    torchfp8.convert_to_float8(model, store_frozen=True)
     export(model, tmp_path / "a", scheme="row")
     expected = torchfp8.convert_from_float8(model)(input_ids=tokens()).logits
     assert relative_error(served_logits(auto_class("llava"), tmp_path / "a"), expected) < 0.02

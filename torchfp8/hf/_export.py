@@ -5,7 +5,7 @@ import copy
 import hashlib
 import itertools
 import warnings
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -22,7 +22,7 @@ from torchfp8._tensor.float8_tensor import is_stored
 from torchfp8._tensor.wrapper import Wrapper
 from torchfp8.hf import _tensors
 from torchfp8.hf._files import GENERATION_CONFIG, PathLike
-from torchfp8.hf._keys import as_saved, joins_tensors
+from torchfp8.hf._keys import Keys, as_saved
 from torchfp8.hf._layouts import scheme_called
 from torchfp8.hf._plan import Plan
 from torchfp8.hf._publish import ShardWriter, publish
@@ -116,14 +116,13 @@ class Export:
         skeleton, config = self._skeleton, self._config
         unsaved = {*skeleton.all_tied_weights_keys, *(skeleton._keys_to_ignore_on_save or ())}
         expected = {key: x for key, x in skeleton.state_dict().items() if key not in unsaved}
-        saved = self._unbuilt | as_saved(skeleton, expected)
-        shapes = {key: tuple(x.shape) for key, x in saved.items()}
+        saved = as_saved(skeleton, expected)
+        shapes = {key: tuple(x.shape) for key, x in (self._unbuilt | saved).items()}
         scalings = _scalings(self._model)
         plan = Plan(skeleton, shapes, self._scheme, scalings, self._stacked, self._unbuilt)
         tensors = (each for each in self.tensors if each[0] not in unsaved)
-        for key, tensor in itertools.chain(
-            self._unbuilt.items(), _by_keys(skeleton, tensors, expected, plan.keys.parts)
-        ):
+        by_keys = _by_keys(skeleton, _groups(tensors, expected, plan.keys), expected, saved, plan)
+        for key, tensor in itertools.chain(self._unbuilt.items(), by_keys):
             plan.write(writer, key, tensor)
         if self._model.can_generate():
             # Its save_pretrained refuses settings that published models have, and loaders take.
@@ -142,35 +141,40 @@ def _plain_parts(tensor: Tensor) -> Iterator[Tensor]:
         yield from _plain_parts(part)
 
 
+def _groups(
+    tensors: Iterator[tuple[str, Tensor]], expected: dict[str, Tensor], keys: Keys
+) -> Iterator[dict[str, Tensor]]:
+    """Each tensor may be a gathered or merged copy, so it waits only for those that share a key."""
+    joined = {name: names for names in keys.split.values() for name in names}
+    missing, waiting = dict(expected), {}
+    for name, tensor in tensors:
+        if (wanted := missing.pop(name, tensor)).shape != tensor.shape:
+            raise _mismatch(name, f"is {tuple(tensor.shape)}", tuple(wanted.shape))
+        waiting[name] = tensor
+        if missing.keys().isdisjoint(names := joined.get(name, [name])):
+            yield {x: waiting.pop(x) for x in names if x in waiting}
+    for name, wanted in missing.items():
+        raise _mismatch(name, "is missing", tuple(wanted.shape))
+
+
 def _by_keys(
     skeleton: PreTrainedModel,
-    tensors: Iterator[tuple[str, Tensor]],
+    groups: Iterator[dict[str, Tensor]],
     expected: dict[str, Tensor],
-    stacks: Container[str],
+    saved: dict[str, Tensor],
+    plan: Plan,
 ) -> Iterator[tuple[str, Tensor]]:
-    """By a checkpoint's keys. It may hold as one tensor what the model has as siblings."""
-    missing = dict(expected)
-    for siblings in _groups(tensors, joins_tensors(skeleton)):
-        for key, tensor in siblings.items():
-            if (wanted := missing.pop(key, tensor)).shape != tensor.shape:
-                raise _mismatch(key, f"is {tuple(tensor.shape)}", tuple(wanted.shape))
-        # transformers would dequantize a stack in order to split it.
-        yield from ((key, x) for key, x in siblings.items() if key in stacks)
-        yield from as_saved(
-            skeleton, {k: x for k, x in siblings.items() if k not in stacks}
-        ).items()
-    for key, wanted in missing.items():
-        raise _mismatch(key, "is missing", tuple(wanted.shape))
-
-
-def _groups(
-    tensors: Iterator[tuple[str, Tensor]], of_siblings: bool
-) -> Iterator[dict[str, Tensor]]:
-    """Each tensor may be a gathered or merged copy, so they come singly where they can."""
-    if not of_siblings:
-        return ({key: tensor} for key, tensor in tensors)
-    parents = itertools.groupby(tensors, lambda each: each[0].rsplit(".", 2)[0])
-    return (dict(group) for _, group in parents)
+    """`saved` is `expected` by a checkpoint's keys."""
+    # Some renamings apply only after a certain key, so they are taken from the whole model's.
+    keys = {id(x): key for key, x in saved.items()}
+    renamed = {name: keys[id(x)] for name, x in expected.items() if id(x) in keys}
+    # transformers would dequantize a stack in order to split it, so the plan does that.
+    renamed |= {name: name for name in plan.keys.parts}
+    for group in groups:
+        if group.keys() <= renamed.keys():
+            yield from ((renamed[name], x) for name, x in group.items())
+        else:
+            yield from (plan.regrouped(group) or as_saved(skeleton, group)).items()
 
 
 def _publish_from_first_rank(job: Export, directory: PathLike, overwrite: bool) -> None:

@@ -16,20 +16,24 @@ from torchfp8._tensor.stored import store, stored_again
 from torchfp8._tensor.wrapper import values_of
 from torchfp8.hf._adapted import Adapted, merged
 from torchfp8.hf._layouts import ROW, TENSOR, Scheme
+from torchfp8.hf._regrouping import Regrouping, heights_of
 
 _MANTISSA = 0x007FFFFF
 _MAGNITUDE = 0x7F  # Of an e4m3 code.
 _E4M3 = torch.finfo(torch.float8_e4m3fn)
 
 
-def encoded(weight: Tensor, scheme: Scheme, scaling: Scaling) -> tuple[Tensor, Tensor]:
-    """A matrix's codes and scales. One that is stored keeps its codes, if the format can."""
+def stored_for(weight: Tensor, scheme: Scheme, scaling: Scaling) -> Float8Tensor:
+    """A matrix that is stored keeps its codes, if the scheme can. Any other gets `scaling`."""
     weight, shape = merged(weight), tuple(weight.shape)
     if is_stored(weight) and _keeps_codes(weight.form, shape, scheme):
-        stored = stored_again(weight)
-    else:
-        stored = store(weight, Form(scaling, shape))
-    grid = stored.scale.expand(grid_shape(shape, scheme.scaling))
+        return stored_again(weight)
+    return store(weight, Form(scaling, shape))
+
+
+def encoded(stored: Float8Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """The codes and scales of what `stored_for` gave."""
+    grid = stored.scale.expand(grid_shape(stored.shape, scheme.scaling))
     return stored.qdata, grid.view(torch.uint8) if is_mx(scheme.scaling) else grid
 
 
@@ -167,6 +171,34 @@ def unstacked(stack: Tensor, count: int, transposed: bool) -> Iterator[Tensor]:
         matrix = _stored(codes, own, Form(form.scaling, (rows, columns)), stack.dtype)
         matrix.writes = Writes(None if stack.written is None else stack.written[part])
         yield matrix
+
+
+def regrouped(tensors: Sequence[Tensor], regrouping: Regrouping) -> dict[str, Tensor] | None:
+    """Its targets, from its sources. None unless those are stored alike, and no tile is cut."""
+    stored = [x for x in tensors if is_stored(x) and not (x.is_written or x.form.transposed)]
+    scalings = [x.scaling for x in stored]
+    if len(stored) > 1:  # Each one's only scale becomes that of its rows.
+        scalings = [replace(x, tile=ROW.tile) if x.tile == TENSOR.tile else x for x in scalings]
+    if len(stored) < len(tensors) or len({(x.dtype, x.tile, is_mx(x)) for x in scalings}) > 1:
+        return None
+    scaling = next((x for x in scalings if x.rounding == "none"), scalings[0])
+    codes = torch.cat([x.qdata.view(torch.uint8).flatten(0, -2) for x in stored])
+    scales = torch.cat([_scales_of_rows(x) for x in stored])
+    targets: dict[str, Tensor] = {}
+    orders = regrouping.order.split(heights_of(regrouping.targets))
+    for (name, shape), order in zip(regrouping.targets.items(), orders, strict=True):
+        own, height = scales[order], scaling.tile[0] or len(order)
+        if not torch.equal(own, own[::height].repeat_interleave(height, 0)[: len(own)]):
+            return None
+        form = Form(scaling, shape)
+        targets[name] = _stored(codes[order], own[::height].contiguous(), form, stored[0].dtype)
+    return targets
+
+
+def _scales_of_rows(x: Float8Tensor) -> Tensor:
+    grid, rows = grid_of(x.rowwise_scale, x.scaling, x.shape), matrix_shape(x.shape)[0]
+    grid = grid.view(torch.uint8) if is_mx(x.scaling) else grid
+    return grid.repeat_interleave(x.scaling.tile[0] or rows, 0)[:rows]
 
 
 def _stored(codes: Tensor, grid: Tensor, form: Form, dtype: torch.dtype) -> Float8Tensor:

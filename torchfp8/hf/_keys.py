@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Mapping
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -12,8 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from torchfp8._conversion.roles import Role
 from torchfp8._conversion.sites import sites
-
-Shapes = Mapping[str, tuple[int, ...]]
+from torchfp8.hf._regrouping import Regrouping, Shapes, regrouping_by
 
 # A model holds experts as stacks, and most checkpoints one by one. For each name of an expert's
 # matrix: its stack, and its place among that expert's rows.
@@ -33,6 +31,7 @@ class Keys:
         names: For each key, the tensor that it is loaded into, or else itself.
         unbuilt: The keys that the model has no tensor for, such as scales and a draft layer's.
         split: For each key that is loaded into several tensors, all of those.
+        regroupings: For each tensor that is made of other keys' rows, or of reordered ones, how.
         stacks: By name, the sites of the model's experts.
         parts: For each stack that the checkpoint has one by one, the keys in the order of its rows.
         whole: For each key that is a whole stack, whether it is [experts, in, out].
@@ -48,14 +47,19 @@ class Keys:
             name, pattern = loading.rename_source_key(key, renamings, converters, prefix, own)
             return (name, pattern) if name in own else (key, None)
 
-        places = {key: place_of(key) for key in shapes}
-        self.names = {key: name for key, (name, _) in places.items()}
-        targets = {x: each.target_patterns for each in converters for x in each.source_patterns}
-        self.split = {
-            key: [name.replace(several[0], each) for each in several]
-            for key, (name, pattern) in places.items()
-            if len(several := targets.get(pattern or "", [])) > 1
+        # In transformers' order, since some renamings apply only after a certain key.
+        places = {key: place_of(key) for key in sorted(shapes, key=loading.dot_natural_key)}
+        self.names = {key: places[key][0] for key in shapes}
+        by_pattern = {x: each for each in converters for x in each.source_patterns}
+        converted = {
+            key: (by_pattern[pattern], pattern) for key, (_, pattern) in places.items() if pattern
         }
+        self.split = {
+            key: [self.names[key].replace(several[0], each) for each in several]
+            for key, (converter, _) in converted.items()
+            if len(several := converter.target_patterns) > 1
+        }
+        self.regroupings = self._regroupings(skeleton, own, shapes, converted)
         self.stacks = {site.name: site for site in sites(skeleton) if site.role is Role.EXPERT}
         found: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)
         for match in filter(None, map(_PART.fullmatch, shapes)):
@@ -82,6 +86,26 @@ class Keys:
     def tensors_of(self, key: str) -> list[str]:
         return self.split.get(key, [self.names[key]])
 
+    def _regroupings(
+        self,
+        skeleton: PreTrainedModel,
+        own: dict[str, Tensor],
+        shapes: Shapes,
+        converted: dict[str, tuple[loading.WeightConverter, str]],
+    ) -> dict[str, Regrouping]:
+        """`converted` has a key's converter, and the pattern of it that the key matches."""
+        places = {key: x.source_patterns.index(pattern) for key, (x, pattern) in converted.items()}
+        sources = defaultdict(list)
+        for key in sorted(places, key=places.__getitem__):
+            sources[self.names[key]].append(key)
+        regroupings: dict[str, Regrouping] = {}
+        for keys in sources.values():
+            converter, given = converted[keys[0]][0], {key: shapes[key] for key in keys}
+            targets = {x: tuple(own[x].shape) for x in self.tensors_of(keys[0]) if x in own}
+            if found := regrouping_by(converter, skeleton, given, targets):
+                regroupings |= dict.fromkeys(targets, found)
+        return regroupings
+
     def _in_order(self, name: str, keys: dict[tuple[int, int], str], shapes: Shapes) -> list[str]:
         """Empty unless the stack is just these matrices, one below the other."""
         site, places = self.stacks[name], {place for _, place in keys}
@@ -94,12 +118,6 @@ class Keys:
         is_plain = fits and getattr(site.module, "is_concatenated", True)
         is_all = len(keys) == count * len(places)
         return [key for _, key in sorted(keys.items())] if is_plain and is_all else []
-
-
-def joins_tensors(skeleton: PreTrainedModel) -> bool:
-    """Whether `as_saved` makes one tensor of several."""
-    transforms = get_model_conversion_mapping(skeleton)
-    return any(len(each.target_patterns) > 1 for each in transforms)
 
 
 def as_saved(skeleton: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

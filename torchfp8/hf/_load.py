@@ -96,7 +96,7 @@ def load(name_or_directory: PathLike, *, frozen: bool = True, **from_pretrained:
     model.name_or_path = model.config.name_or_path = str(name_or_directory)
     vars(model)[storing.ORIGIN] = str(directory.resolve()), trusts
     watch_trainers()  # TRL would open its reference with from_pretrained.
-    if keys.parts:  # transformers joined no experts, so save_pretrained would not part them.
+    if keys.parts or keys.regroupings:  # save_pretrained undoes only what transformers did itself.
         vars(model).pop("_weight_conversions", None)
     if unbuilt:
         vars(model)[UNBUILT] = unbuilt
@@ -171,11 +171,18 @@ class _Reader:
                 matrices = map(values_of, matrices)  # They are not quantized alike.
             site = keys.stacks[name]
             yield name, _formats.stacked(matrices, site.shape, site.transposed)
-        scales = set(self._scales.values())
+        done = set(self._scales.values())
         for key, name in keys.names.items():
             is_unused = key in keys.unbuilt and _UNUSED.search(key)
-            if not (is_unused or key in scales or name in keys.parts):
+            if is_unused or key in done or name in keys.parts:
+                continue
+            regrouping = keys.regroupings.get(name)
+            if regrouping is None or key not in regrouping.sources:
                 yield key, self._tensor(key)
+                continue
+            sources = {x: self._tensor(x) for x in regrouping.sources}
+            done.update(sources)
+            yield from (_formats.regrouped(list(sources.values()), regrouping) or sources).items()
 
     def _tensor(self, key: str) -> Tensor:
         codes, scale_key = self._shards.read(key), self._scales.get(key)
@@ -207,7 +214,7 @@ class _Reader:
 
 
 def _convert_stored(model: PreTrainedModel, quantized: set[str]) -> None:
-    """Converts the sites whose weights were FP8. One that transformers split or joined is plain."""
+    """Converts the sites that received a stored weight. Any other weight is dequantized."""
     model.requires_grad_(False)
     found = sites(model)
     kept = {
@@ -222,7 +229,7 @@ def _convert_stored(model: PreTrainedModel, quantized: set[str]) -> None:
         for name, parameter in list(module.named_parameters(prefix, recurse=False)):
             if isinstance(parameter, Wrapper) and name not in names:
                 replace_frozen(module, name.rpartition(".")[2], parameter.clone())
-    modules = {x.module for x in found if x in kept or f"{x.name}.weight" in quantized}
+    modules = {site.module for site in kept}
     skip = [site.name for site in found if site.role is Role.EXPERT and site not in kept]
     of_experts = [tile for site, tile in kept.items() if site.role is Role.EXPERT]
     of_layers = [tile for site, tile in kept.items() if site.role is not Role.EXPERT]
@@ -239,8 +246,7 @@ def _convert_stored(model: PreTrainedModel, quantized: set[str]) -> None:
     if lost := sorted(quantized - names):
         warnings.warn(
             f"torchfp8: {len(lost)} of this checkpoint's FP8 weights were dequantized to "
-            f"{model.dtype}, such as {lost[0]}. Only experts, and linear layers that have a key "
-            "of their own, keep their bytes. With blocks, each expert's matrix needs a multiple of "
-            "128 rows.",
+            f"{model.dtype}, such as {lost[0]}. Only linear layers and experts keep their bytes, "
+            "and only if no block is cut as they are stacked, split or joined.",
             stacklevel=3,
         )

@@ -20,12 +20,13 @@ from torchfp8._conversion.roles import Role
 from torchfp8._conversion.selection import default_exclusion, obstacle
 from torchfp8._conversion.sites import sites
 from torchfp8._scaling import Scaling
-from torchfp8._tensor.float8_tensor import is_stored
+from torchfp8._tensor.float8_tensor import Float8Tensor, is_stored
 from torchfp8._tensor.wrapper import values_of
 from torchfp8.hf import _formats, _layouts
 from torchfp8.hf._files import INDEX, TRANSFORMERS_INDEX
-from torchfp8.hf._keys import EXPERT_PARTS, Keys, Shapes, as_saved
+from torchfp8.hf._keys import EXPERT_PARTS, Keys, as_saved
 from torchfp8.hf._publish import ShardWriter
+from torchfp8.hf._regrouping import Shapes
 
 # Siblings that vLLM multiplies as one matrix. All of them are quantized, or none.
 _FUSED = (
@@ -172,18 +173,31 @@ class Plan:
             is_renamed = name != key and name not in self.keys.parts
             if torch.equal(narrow.float(), scale):
                 scale = narrow
-            elif is_renamed and tensor.dtype == torch.bfloat16:
+            elif is_renamed and tensor.element_size() == 2:
                 writer.add(key + self._scheme.suffix, scale, INDEX)
                 writer.add(key + self._scheme.suffix, narrow, TRANSFORMERS_INDEX)
                 return
         writer.add(key + self._scheme.suffix, scale)
 
-    def _encoded(self, key: str, matrix: Tensor) -> tuple[Tensor, Tensor]:
+    @torch.no_grad()
+    def regrouped(self, tensors: dict[str, Tensor]) -> dict[str, Tensor] | None:
+        """By keys, if these are regrouped into FP8 ones. Each is rounded once, and on its own."""
+        regrouping = self.keys.regroupings.get(next(iter(tensors)))
+        if regrouping is None or not self._quantized.issuperset(regrouping.sources):
+            return None
+        own = ((name, tensors[name]) for name in regrouping.targets)
+        stored = [self._stored(name, x) if x.dim() == 2 else x for name, x in own]
+        return _formats.regrouped(stored, regrouping.reversed())
+
+    def _stored(self, key: str, matrix: Tensor) -> Float8Tensor:
         _check_dtype(key, matrix)
-        scaling = self._scalings.get(self._names[key])
+        scaling = self._scalings.get(self._names.get(key, key))
         if scaling is None or not self._scheme.has_tiles_of(scaling):
             scaling = self._scheme.scaling
-        codes, scale = _formats.encoded(matrix, self._scheme, scaling)
+        return _formats.stored_for(matrix, self._scheme, scaling)
+
+    def _encoded(self, key: str, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        codes, scale = _formats.encoded(self._stored(key, matrix), self._scheme)
         # A value that is not finite makes its scale so.
         is_exponent = scale.dtype == torch.uint8
         _check_finite(key, scale.view(torch.float8_e8m0fnu).float() if is_exponent else scale)
