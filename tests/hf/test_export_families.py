@@ -138,6 +138,9 @@ def test_tensors_of_different_modules_may_share_keys(tmp_path):
     errors = [relative_error(loaded.get_parameter(name), x) for name, x in stacks.items()]
     assert len(errors) == 4
     assert 0 < min(errors) <= max(errors) < 0.04
+    torchfp8.convert_to_float8(model.requires_grad_(False), "rowwise", store_frozen=True)
+    with pytest.warns(UserWarning, match="a second time"):
+        export(model, tmp_path, scheme="row", overwrite=True)
 
 
 def test_keys_whose_renaming_depends_on_other_keys(tmp_path):

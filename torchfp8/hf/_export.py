@@ -121,7 +121,7 @@ class Export:
         scalings = _scalings(self._model)
         plan = Plan(skeleton, shapes, self._scheme, scalings, self._stacked, self._unbuilt)
         tensors = (each for each in self.tensors if each[0] not in unsaved)
-        by_keys = _by_keys(skeleton, _groups(tensors, expected, plan.keys), expected, saved, plan)
+        by_keys = _by_keys(_groups(tensors, expected, plan.keys), expected, saved, plan)
         for key, tensor in itertools.chain(self._unbuilt.items(), by_keys):
             plan.write(writer, key, tensor)
         if self._model.can_generate():
@@ -158,7 +158,6 @@ def _groups(
 
 
 def _by_keys(
-    skeleton: PreTrainedModel,
     groups: Iterator[dict[str, Tensor]],
     expected: dict[str, Tensor],
     saved: dict[str, Tensor],
@@ -174,7 +173,7 @@ def _by_keys(
         if group.keys() <= renamed.keys():
             yield from ((renamed[name], x) for name, x in group.items())
         else:
-            yield from (plan.regrouped(group) or as_saved(skeleton, group)).items()
+            yield from plan.converted(group).items()
 
 
 def _publish_from_first_rank(job: Export, directory: PathLike, overwrite: bool) -> None:

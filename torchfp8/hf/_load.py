@@ -247,6 +247,6 @@ def _convert_stored(model: PreTrainedModel, quantized: set[str]) -> None:
         warnings.warn(
             f"torchfp8: {len(lost)} of this checkpoint's FP8 weights were dequantized to "
             f"{model.dtype}, such as {lost[0]}. Only linear layers and experts keep their bytes, "
-            "and only if no block is cut as they are stacked, split or joined.",
+            "and only if their scales can follow them as they are stacked, split or joined.",
             stacklevel=3,
         )

@@ -63,7 +63,7 @@ class Plan:
         unbuilt: Mapping[str, Tensor],
     ) -> None:
         self._scheme, self._scalings = _layouts.scheme_called(scheme), scalings
-        self._given = Keys(skeleton, shapes)
+        self._skeleton, self._given = skeleton, Keys(skeleton, shapes)
         shapes = _one_by_one(skeleton, self._given, shapes, scheme)
         self.keys = keys = Keys(skeleton, shapes)
         self._names = self._given.names | keys.names
@@ -180,14 +180,23 @@ class Plan:
         writer.add(key + self._scheme.suffix, scale)
 
     @torch.no_grad()
-    def regrouped(self, tensors: dict[str, Tensor]) -> dict[str, Tensor] | None:
-        """By keys, if these are regrouped into FP8 ones. Each is rounded once, and on its own."""
+    def converted(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """By keys, the tensors that a checkpoint splits, joins or reorders."""
         regrouping = self.keys.regroupings.get(next(iter(tensors)))
-        if regrouping is None or not self._quantized.issuperset(regrouping.sources):
-            return None
-        own = ((name, tensors[name]) for name in regrouping.targets)
-        stored = [self._stored(name, x) if x.dim() == 2 else x for name, x in own]
-        return _formats.regrouped(stored, regrouping.reversed())
+        if regrouping is not None and self._quantized.issuperset(regrouping.sources):
+            own = ((name, tensors[name]) for name in regrouping.targets)
+            stored = [self._stored(name, x) if x.dim() == 2 else x for name, x in own]
+            if regrouped := _formats.regrouped(stored, regrouping.reversed()):
+                return regrouped
+        saved = as_saved(self._skeleton, tensors)
+        is_cast = any(key in self._quantized and not is_stored(x) for key, x in saved.items())
+        if is_cast and any(map(is_stored, tensors.values())):
+            warnings.warn(
+                "torchfp8: some stored weights are rounded to FP8 a second time, since their "
+                "scales cannot follow them into the checkpoint's layout.",
+                stacklevel=1,
+            )
+        return saved
 
     def _stored(self, key: str, matrix: Tensor) -> Float8Tensor:
         _check_dtype(key, matrix)
