@@ -121,26 +121,38 @@ def test_an_adapter_on_one_part_of_a_joined_tensor_leaves_the_others_bytes(tmp_p
 
 
 @pytest.mark.filterwarnings("ignore:torchfp8")
-def test_tensors_of_different_modules_may_share_keys(tmp_path):
+@pytest.mark.parametrize("scheme", RECIPES)
+def test_tensors_of_different_modules_may_share_keys(scheme, tmp_path):
     """ERNIE's text and vision experts are one list in a checkpoint."""
     text = {"hidden_size": 256, "intermediate_size": 32, "vocab_size": 128, "pad_token_id": 0}
     text |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
-    text |= {"mlp_layer_types": ["sparse"], "moe_intermediate_size": [64, 32]}
+    text |= {"mlp_layer_types": ["sparse"], "moe_intermediate_size": [256, 128]}
     text |= {"moe_num_experts": 2, "moe_k": 1}
     vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
     config = transformers.AutoConfig.for_model(
         "ernie4_5_vl_moe", text_config=text, vision_config=vision
     )
     model = transformers.AutoModelForImageTextToText.from_config(config)
-    export(model, tmp_path, scheme="row")
-    loaded = load(tmp_path, frozen=False)
+    export(model, tmp_path / "a", scheme=scheme)
+    loaded = load(tmp_path / "a", frozen=False)
     stacks = {name: x for name, x in model.named_parameters() if x.dim() == 3}
     errors = [relative_error(loaded.get_parameter(name), x) for name, x in stacks.items()]
     assert len(errors) == 4
     assert 0 < min(errors) <= max(errors) < 0.04
-    torchfp8.convert_to_float8(model.requires_grad_(False), "rowwise", store_frozen=True)
+    model.save_pretrained(tmp_path / "source")
+    main(["export", str(tmp_path / "source"), str(tmp_path / "b"), "--scheme", scheme])
+    export(frozen := load(tmp_path / "a"), tmp_path / "c", scheme=scheme)
+    assert all(isinstance(frozen.get_parameter(name), torchfp8.Float8Tensor) for name in stacks)
+    for other in "bc":
+        assert_identical(as_bytes(tmp_path / other), as_bytes(tmp_path / "a"))
+
+
+def test_a_stored_weight_that_is_rounded_again_is_warned_of(tmp_path, monkeypatch):
+    """As when a checkpoint interleaves the rows of a stack's blocks."""
+    monkeypatch.setattr("torchfp8.hf._formats.regrouped", lambda *_: None)
+    model = torchfp8.convert_to_float8(nomic_bert().requires_grad_(False), store_frozen=True)
     with pytest.warns(UserWarning, match="a second time"):
-        export(model, tmp_path, scheme="row", overwrite=True)
+        export(model, tmp_path, scheme="row")
 
 
 def test_keys_whose_renaming_depends_on_other_keys(tmp_path):

@@ -30,7 +30,8 @@ def project_input(
         own = recipe_of(base)
         recipe = recipe or own
         joins.append(is_same(own, recipe))
-        joined += [base] * joins[-1]
+        if joins[-1]:
+            joined.append(base)
     if recipe is None:
         x, residual = normalize(h, around)
         return [layer(x) for layer in layers], residual

@@ -66,9 +66,14 @@ class Keys:
             (stack, place), name = _PARTS[match[3]], self.names[match[0]]
             name = name if name in own else place_of(f"{match[1]}.{stack}")[0]  # As Llama 4's.
             if name in self.stacks:
-                found[name][int(match[2]), place] = match[0]
+                # ERNIE's one list of experts fills the text's stack, and then the vision's.
+                filled = self.split.get(match[0], [name])
+                count = self.stacks[name].shape[0]
+                turn = min(int(match[2]) // count, len(filled) - 1)
+                found[filled[turn]][int(match[2]) - turn * count, place] = match[0]
         self.parts = {x: keys for x in found if (keys := self._in_order(x, found[x], shapes))}
         self.names |= {key: name for name, keys in self.parts.items() for key in keys}
+        self.split = {x: to for x, to in self.split.items() if self.names[x] not in self.parts}
         self.unbuilt = {key for key, name in self.names.items() if name not in own}
 
         whole = {
