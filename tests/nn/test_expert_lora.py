@@ -89,6 +89,18 @@ def test_it_compiles_whole(device, is_stored, fresh_compiler):
     torch.testing.assert_close(step(model), expected)
 
 
+@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="needs oneDNN's bf16")
+def test_a_cpu_makes_no_onednn_kernel_for_an_experts_rows(capfd):
+    """oneDNN would keep one for each count of rows that an expert gets."""
+    model = adapted(stored(mixture("cpu", "qwen3_moe").bfloat16()))
+    experts = model.get_base_model().model.layers[0].mlp.experts
+    x = torch.randn(24, 32, dtype=torch.bfloat16, requires_grad=True)
+    chosen = torch.arange(48).view(24, 2) % 4
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        experts(x, chosen, torch.ones(24, 2, dtype=x.dtype)).sum().backward()
+    assert ",matmul," not in capfd.readouterr().out
+
+
 def test_copies_and_conversion_back_keep_the_adapter(device):
     model, file = adapted(stored(mixture(device, "qwen3_moe"), store_frozen=False)), io.BytesIO()
     torch.save(model.get_base_model(), file)

@@ -79,12 +79,14 @@ def project_groups(stack: Stack, input: Tensor, offsets: Tensor) -> Tensor:
         output = run_experts(input, offsets, recipe, stack)
         if stack.state and stack.state.observer is not None and not input.is_meta:
             output = _observed(stack.state.observer, recipe, input, stack.weight, offsets, output)
+    # On a CPU torch's grouped GEMM keeps a kernel for each count of rows, and ours does not.
+    multiply = _expert_by_expert if input.is_cpu else _in_high_precision
     for a, b in stack.adapters:
         # torch's grouped GEMM takes only multiples of 8, and any other rank would cost a wait.
         missing, dtype = -a.shape[1] % 8, output.dtype
         a, b = F.pad(a.to(dtype), (0, 0, 0, missing)), F.pad(b.to(dtype), (0, missing))
-        low_rank = _in_high_precision(input.to(dtype), a.contiguous(), offsets)
-        output = output + _in_high_precision(low_rank, b.contiguous(), offsets)
+        low_rank = multiply(input.to(dtype), a.contiguous(), offsets)
+        output = output + multiply(low_rank, b.contiguous(), offsets)
     return output
 
 
@@ -144,10 +146,14 @@ def _held_by(weight: Any) -> Operand | None:
     return Operand(None, None, *held[:2], scaling=held.scaling)
 
 
+def _expert_by_expert(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    return ops.grouped_linear.default(input, weight, offsets, HIGH_PRECISION.text)
+
+
 def _in_high_precision(input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     is_aligned = weight.shape[1] % 8 == 0 and weight.shape[2] % 8 == 0
     if not (is_aligned and input.dtype == weight.dtype == torch.bfloat16 and len(input) > 0):
-        return ops.grouped_linear.default(input, weight, offsets, HIGH_PRECISION.text)
+        return _expert_by_expert(input, weight, offsets)
     # torch's needs no wait for the device, but leaves spare rows unwritten in both directions.
     is_spare = (torch.arange(len(input), device=input.device) >= offsets[-1]).unsqueeze(1)
     if input.requires_grad:

@@ -311,10 +311,14 @@ Tensor grouped_mm(const Tensor& a, const Tensor& b, const Tensor& table, SymInt 
   const at::AutoDispatchBelowADInplaceOrView no_views;
   return for_each_expert(result, table, groups.expect_int(), [&](const Group& group, Tensor out) {
     const Tensor own = a.narrow(0, group.first_row, group.rows);
-    if (gives_stack) {
-      at::mm_out(out, own.t(), b.narrow(0, group.first_row, group.rows));
+    const Tensor left = gives_stack ? own.t() : own;
+    const Tensor right =
+        gives_stack ? b.narrow(0, group.first_row, group.rows) : b[group.index].t();
+    if (out.is_cpu() && out.element_size() == 2) {
+      // For 16 bits, oneDNN keeps a kernel of half a megabyte for each count of rows that it sees.
+      out.copy_(at::mm(left.to(at::kFloat), right.to(at::kFloat)));
     } else {
-      at::mm_out(out, own, b[group.index].t());
+      at::mm_out(out, left, right);
     }
   });
 }
