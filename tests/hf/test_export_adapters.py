@@ -1,19 +1,22 @@
-"""What an export merges itself is what PEFT would merge."""
+"""An export holds what PEFT would merge, and takes little memory to get it."""
 
 import copy
-import itertools
 
 import pytest
 import torch
 from support import assert_identical, relative_error
 from torch import nn
 
+from benchmarks.measure import peak_bytes
+from torchfp8 import convert_to_float8
+
 transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
 from tiny_models import tiny, tokens, with_lora  # noqa: E402
 
-from torchfp8.hf import export, load  # noqa: E402
+from torchfp8.hf import _publish, export, load  # noqa: E402
 from torchfp8.hf.__main__ import main  # noqa: E402
-from torchfp8.hf._publish import ShardWriter  # noqa: E402
+from torchfp8.hf._export import Export  # noqa: E402
+from torchfp8.hf._merging import formula  # noqa: E402
 
 HEAD = {"target_modules": ["lm_head"], "init_lora_weights": False}  # It is exported unrounded.
 
@@ -42,16 +45,100 @@ def test_an_adapter_is_merged_as_by_peft_also_under_autocast(kind, tmp_path):
     assert relative_error(load(tmp_path).lm_head.weight, expected) < 1e-6
 
 
-def test_peft_merges_each_weight_only_as_it_is_written(tmp_path, monkeypatch):
-    config = peft.IA3Config(target_modules=["gate_proj", "up_proj"], feedforward_modules=[])
-    model, events = peft.get_peft_model(tiny(), config), []
-    cls, add = peft.tuners.ia3.Linear, ShardWriter.add
-    merge = cls.merge
-    monkeypatch.setattr(cls, "merge", lambda layer: (events.append("merge"), merge(layer)))
-    monkeypatch.setattr(ShardWriter, "add", lambda *args: (events.append(args[1]), add(*args)))
-    export(model, tmp_path)
-    following = [after for before, after in itertools.pairwise(events) if before == "merge"]
-    assert following == [f"model.layers.0.mlp.{name}_proj.weight" for name in ("gate", "up")]
+KINDS = {
+    "LORA": {"lora_bias": True},
+    "ADALORA": {"total_step": 10},
+    "C3A": {"block_size": 16},
+    "GRALORA": {"r": 4},
+    "IA3": {"feedforward_modules": ["down_proj"]},
+    "MISS": {"r": 16},
+    "OFT": {"oft_block_size": 8},
+    "ROAD": {"group_size": 16},
+    "VBLORA": {"vector_length": 16},
+    "VERA": {"r": 16},
+    **{name: {} for name in ("DELORA", "HIRA", "HRA", "LOHA", "LOKR", "RANDLORA", "TINYLORA")},
+}
+# Their own forward builds a whole matrix, by operators that cannot be cut.
+WHOLE_KINDS = {"FOURIERFT": {}, "SHIRA": {}, "WAVEFT": {}}
+
+
+@pytest.fixture(autouse=True)
+def small_bands(monkeypatch):
+    monkeypatch.setattr(formula, "SMALL", 2**11)
+
+
+def trained(model, kind, targets=("up_proj", "down_proj")):
+    if kind not in peft.PeftType.__members__:
+        pytest.skip(f"this PEFT has no {kind}")
+    config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType[kind]]
+    options = (KINDS | WHOLE_KINDS)[kind]
+    torch.manual_seed(0)
+    model = peft.get_peft_model(model, config(target_modules=list(targets), **options))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+@pytest.mark.parametrize("kind", KINDS | WHOLE_KINDS)
+def test_every_kind_of_adapter_is_exported_as_peft_merges_it(kind, tmp_path):
+    model = trained(tiny(dtype=torch.float32, mlp_bias=True), kind)
+    # Skipped layers are exported unrounded.
+    convert_to_float8(model, skip=["*.mlp.*"])
+    before = copy.deepcopy(model.state_dict())
+    with torch.inference_mode():
+        export(model, tmp_path)
+    assert_identical(model.state_dict(), before)
+    base = model.get_base_model().model.layers[0].mlp.up_proj.base_layer.weight.clone()
+    got, expected = (x.model.layers[0].mlp for x in (load(tmp_path), model.merge_and_unload()))
+    assert relative_error(base, expected.up_proj.weight) > 1e-5
+    torch.testing.assert_close(got.state_dict(), expected.state_dict(), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_stored"),
+    [("IA3", True), ("LOHA", False), ("LOKR", True), ("OFT", False), ("VERA", True)],
+)
+def test_an_export_with_any_adapter_holds_less_than_a_layer(kind, is_stored, tmp_path, monkeypatch):
+    monkeypatch.setattr(formula, "SMALL", 2**15)
+    model = tiny(hidden_size=512, intermediate_size=1792, num_attention_heads=4)
+    layer = sum(x.nbytes for x in model.model.layers[0].parameters())
+    monkeypatch.setattr(_publish, "SHARD_BYTES", layer // 8)
+    if is_stored:
+        export(model, tmp_path / "base")
+        model = load(tmp_path / "base")
+    model = trained(model, kind)
+    assert peak_bytes(lambda _: export(model, tmp_path / "tuned"), torch.device("cpu")) < layer
+
+
+@pytest.mark.parametrize("scheme", ["block", "row", "mx"])
+@pytest.mark.parametrize("state", ["untrained", "merged, then disabled"])
+def test_an_adapter_that_changes_nothing_leaves_the_bytes(state, scheme, tmp_path):
+    export(tiny(), tmp_path / "base", scheme=scheme)
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=state == "untrained")
+    model = peft.get_peft_model(load(tmp_path / "base"), config)
+    if state != "untrained":
+        for name, factor in model.named_parameters():
+            if "lora_B" in name:
+                factor.data *= 0.01
+        with pytest.warns(UserWarning, match="stored in FP8 was changed"):
+            model.merge_adapter()
+        model.base_model.disable_adapter_layers()
+    export(model, tmp_path / "again", scheme=scheme)
+    assert_identical(*(load(tmp_path / x).state_dict() for x in ("base", "again")))
+
+
+def test_ranks_whose_adapters_differ_only_in_scaling_have_other_digests():
+    model = with_lora(tiny())
+    digests = [Export(model.get_base_model(), "row", None).digest() for _ in range(2)]
+    model.get_base_model().model.layers[0].mlp.up_proj.scale_layer(2)
+    assert digests[0] == digests[1] != Export(model.get_base_model(), "row", None).digest()
+
+
+def test_a_wrapper_with_a_head_of_its_own_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="Pass a transformers model"):
+        export(nn.Sequential(tiny(), nn.Linear(128, 1)), tmp_path)
 
 
 def test_a_factor_that_is_not_finite_is_refused_though_the_other_is_zero(tmp_path):
@@ -72,7 +159,7 @@ def test_a_factor_that_is_not_finite_is_refused_though_the_other_is_zero(tmp_pat
     ],
 )
 def test_a_directorys_adapter_brings_the_modules_that_it_trained(copies, tmp_path):
-    def trained(base, directory):
+    def saved(base, directory):
         model = with_lora(base, target_modules=["q_proj"], **copies)
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and "lora_A" not in name:
@@ -81,10 +168,10 @@ def test_a_directorys_adapter_brings_the_modules_that_it_trained(copies, tmp_pat
         return model
 
     export(base := tiny(dtype=torch.float32), tmp_path / "fp8")
-    model = trained(load(tmp_path / "fp8"), tmp_path / "fp8")
+    model = saved(load(tmp_path / "fp8"), tmp_path / "fp8")
     assert_identical(load(tmp_path / "fp8")(tokens()).logits, model(tokens()).logits)
 
     base.save_pretrained(tmp_path / "source")
-    export(trained(base, tmp_path / "source"), tmp_path / "a")
+    export(saved(base, tmp_path / "source"), tmp_path / "a")
     assert main(["export", str(tmp_path / "source"), str(tmp_path / "b")]) == 0
     assert_identical(*(load(tmp_path / name)(tokens()).logits for name in "ab"))

@@ -24,6 +24,7 @@ from torchfp8.hf import _tensors
 from torchfp8.hf._files import GENERATION_CONFIG, PathLike
 from torchfp8.hf._keys import Keys, as_saved
 from torchfp8.hf._layouts import scheme_called
+from torchfp8.hf._merging.adapted import Adapted
 from torchfp8.hf._plan import Plan
 from torchfp8.hf._publish import ShardWriter, publish
 from torchfp8.hf._skeleton import skeleton_of
@@ -137,7 +138,8 @@ def _plain_parts(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor.contiguous()
         return
     written = [tensor.written] if is_stored(tensor) and tensor.written is not None else []
-    for part in (*tensor.parts().values(), *written):
+    bands = tensor.bands() if isinstance(tensor, Adapted) else []
+    for part in itertools.chain(tensor.parts().values(), written, bands):
         yield from _plain_parts(part)
 
 
@@ -197,10 +199,14 @@ def _pretrained_in(model: object) -> PreTrainedModel:
     while not isinstance(inner, PreTrainedModel):
         if getattr(getattr(inner, "active_peft_config", None), "is_prompt_learning", False):
             raise TypeError("a learned prompt cannot be merged. Export model.get_base_model().")
-        children = dict(inner.named_children()) if isinstance(inner, nn.Module) else {}
-        if len(children) != 1 or any(inner.parameters(recurse=False)):  # type: ignore[attr-defined]
+        children, parameters = [], set()
+        if isinstance(inner, nn.Module):
+            children, parameters = list(inner.children()), set(inner.parameters())
+        # Beside the model, a tuner such as VeRA's holds what the model's adapters share.
+        holders = [x for x in children if parameters <= set(x.parameters())]
+        if len(holders) != 1:
             raise TypeError(f"model is a {type(model).__name__}. Pass a transformers model.")
-        (inner,) = children.values()
+        (inner,) = holders
     return inner
 
 

@@ -14,8 +14,8 @@ from torchfp8._tensor.float8_tensor import Float8Tensor, Kind, Writes, is_stored
 from torchfp8._tensor.form import Form, grid_of, grid_shape, matrix_shape, packed_scale, padded
 from torchfp8._tensor.stored import store, stored_again
 from torchfp8._tensor.wrapper import values_of
-from torchfp8.hf._adapted import Adapted, merged
 from torchfp8.hf._layouts import ROW, TENSOR, Scheme
+from torchfp8.hf._merging.adapted import Adapted, merged
 from torchfp8.hf._regrouping import Regrouping, heights_of
 
 _MANTISSA = 0x007FFFFF
@@ -42,7 +42,7 @@ def unscaled(stack: Tensor, transposed: bool) -> Tensor | None:
     codes = torch.empty(stack.shape, dtype=torch.float8_e4m3fn)
     matrices = unstacked(stack, len(stack), transposed)
     for own, matrix in zip(codes.mT if transposed else codes, matrices, strict=True):
-        if not _suits_e4m3(values := values_of(merged(matrix))):
+        if not _suits_e4m3(values := values_of(matrix)):
             return None
         amax = values.new_full((), _E4M3.max, dtype=torch.float32)
         data, _ = ops._round_weight(values, TENSOR.text, amax=amax)

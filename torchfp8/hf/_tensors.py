@@ -3,18 +3,21 @@
 import copy
 import itertools
 import sys
-import warnings
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from torchfp8._conversion.names import without_torch_wrappers
 from torchfp8._nn.projection import is_dtensor
+from torchfp8._tensor.float8_tensor import is_stored
 from torchfp8._tensor.stored import stored_in
-from torchfp8.hf._adapted import Adapted
+from torchfp8._tensor.wrapper import values_of
+from torchfp8.hf._merging.adapted import Adapted, Decoded
+from torchfp8.hf._merging.deferred import Deferred, Deferring
+from torchfp8.hf._merging.formula import Formula, Held, Layout, is_large
 
 
 def state_of(model: nn.Module) -> dict[str, Tensor]:
@@ -94,64 +97,45 @@ def _whole_copy(module: nn.Module) -> nn.Module:
 
 
 def _merged(adapted: nn.Module) -> dict[str, Tensor]:
-    """The state of the layer within PEFT's wrappers, which may be nested."""
-    layer: Any = _whole_copy(adapted)
-    factors: dict[str, list[tuple[Tensor, Tensor, float]]] = defaultdict(list)
-    dora = {}
-    while _is_lora(layer):
-        active = [] if layer.disable_adapters else layer.active_adapters
-        names = [name for name in active if name in layer.lora_A]
-        if any(name in layer.lora_variant for name in names):
-            if factors or len(names) > 1 or not _is_dora(layer, names[0]):
-                break
-            dora["magnitudes"] = layer.lora_magnitude_vector[names[0]].weight
-        for name in names:
-            factors[getattr(layer, "parameter_name", "weight")].append(_factors(layer, name))
-        layer = layer.base_layer
-    state = (_merged_by_peft(layer) if _adapts(layer) else layer).state_dict(keep_vars=True)
-    return state | {key: Adapted.of(state[key], own, **dora) for key, own in factors.items()}
+    """The state of the layer within PEFT's wrappers."""
+    layer = _whole_copy(adapted)
+    bases: dict[Tensor, tuple[Tensor, Formula]] = {}
 
+    def writable(x: Tensor) -> Tensor:
+        values = Decoded(x) if is_stored(x) else Held(x.detach()) if is_large(x) else None
+        own = x.clone() if values is None else Deferred.of(Layout.of(x), values)
+        own = nn.Parameter(own, False) if isinstance(x, nn.Parameter) else own
+        if values is not None:
+            bases[own] = x, values
+        return own
 
-def _is_lora(layer: Any) -> bool:
-    """Whether its merge is PEFT's own, which adds products of two factors to one weight."""
-    lora, cls = sys.modules["peft.tuners.lora.layer"], type(layer)
+    def result(x: Tensor) -> Tensor:
+        if x not in bases:
+            return values_of(x)
+        (base, before), after = bases[x], cast(Deferred, x).memory.formula
+        return base if after is before else Adapted(base, after)
 
-    def merges_as(known: type) -> bool:
-        methods = ("merge", "get_delta_weight")
-        return all(getattr(cls, x, None) is getattr(known, x) for x in methods) and not layer.merged
-
-    if merges_as(lora.ParamWrapper) and hasattr(cls, "get_delta_factors"):
-        return layer.num_experts > 1
-    return merges_as(lora.Linear) and not any(layer.lora_bias.values())
-
-
-def _is_dora(layer: Any, name: str) -> bool:
-    from peft.tuners.lora.variants import DoraLinearVariant
-
-    return type(layer.lora_variant[name]) is DoraLinearVariant and not layer.fan_in_fan_out
-
-
-def _factors(layer: Any, name: str) -> tuple[Tensor, Tensor, float]:
-    if hasattr(type(layer), "get_delta_factors"):
-        return layer.get_delta_factors(name)
-    left, right = layer.lora_B[name].weight, layer.lora_A[name].weight
-    left, right = (right.T, left.T) if layer.fan_in_fan_out else (left, right)
-    return left, right, layer.scaling[name]
+    # In inference mode, a mode would see composite operators whole.
+    with torch.inference_mode(False), torch.no_grad():
+        for module in layer.modules():  # PEFT merges in place.
+            for name, x in module.named_parameters(recurse=False, remove_duplicate=False):
+                module._parameters[name] = writable(x)  # type: ignore[assignment]
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                module._buffers[name] = writable(buffer)
+        with Deferring():
+            layer = _merged_by_peft(layer)
+    return {key: result(x) for key, x in layer.state_dict(keep_vars=True).items()}
 
 
 def _merged_by_peft(layer: Any) -> nn.Module:
-    for module in layer.modules():  # PEFT merges in place.
-        module._parameters.update(copy.deepcopy(module._parameters))
-    with warnings.catch_warnings():  # The write is to a copy, which is stored at once.
-        warnings.filterwarnings("ignore", "torchfp8: a weight that is stored")
-        while _adapts(layer):
-            is_on, cls = not layer.disable_adapters, type(layer)
-            if hasattr(cls, "unload_and_optionally_merge_module") and not hasattr(cls, "get_param"):
-                layer = layer.unload_and_optionally_merge_module(is_on, False, None)
-                continue
-            if is_on and not layer.merged:
-                layer.merge()
-            elif layer.merged and not is_on:
-                layer.unmerge()
-            layer = layer.base_layer
+    while _adapts(layer):  # Wrappers may be nested.
+        is_on, cls = not layer.disable_adapters, type(layer)
+        if hasattr(cls, "unload_and_optionally_merge_module") and not hasattr(cls, "get_param"):
+            layer = layer.unload_and_optionally_merge_module(is_on, False, None)
+            continue
+        if is_on and not layer.merged:
+            layer.merge()
+        elif layer.merged and not is_on:
+            layer.unmerge()
+        layer = layer.base_layer
     return layer
