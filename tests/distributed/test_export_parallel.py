@@ -80,6 +80,19 @@ def test_a_sharded_model_exports_what_the_whole_one_does(device, tmp_path, optio
 
 
 @pytest.mark.ranks(2)
+def test_an_adapter_that_cannot_be_merged_stops_every_rank(device, tmp_path):
+    base = adapted(device).unload()
+    lora = peft.LoraConfig(
+        target_modules=["v_proj"], alora_invocation_tokens=[3], task_type="CAUSAL_LM"
+    )
+    model = fully_shard(peft.get_peft_model(base, lora), mesh=mesh_of(device))
+    with pytest.raises(NotImplementedError, match="merg"):
+        torchfp8.hf.export(model, tmp_path / "out", scheme="row")
+    dist.barrier()
+    assert not weights_in(tmp_path / "out")
+
+
+@pytest.mark.ranks(2)
 def test_a_load_in_place_is_exported_though_a_rank_has_no_rows(device, tmp_path):
     def stored(seed):
         torch.manual_seed(seed)

@@ -56,10 +56,14 @@ KINDS = {
     "ROAD": {"group_size": 16},
     "VBLORA": {"vector_length": 16},
     "VERA": {"r": 16},
-    **{name: {} for name in ("DELORA", "HIRA", "HRA", "LOHA", "LOKR", "RANDLORA", "TINYLORA")},
 }
-# Their own forward builds a whole matrix, by operators that cannot be cut.
-WHOLE_KINDS = {"FOURIERFT": {}, "SHIRA": {}, "WAVEFT": {}}
+KINDS |= {
+    name: {}
+    for name in ["DEFT", "DELORA", "GLORA", "HIRA", "HRA", "LOHA", "LOKR", "OSF", "PACA", "PEANUT"]
+}
+KINDS |= {name: {} for name in ["PSOFT", "PVERA", "RANDLORA", "TINYLORA", "UNILORA"]}
+# These take whole matrices. BOFT is another, but it compiles a kernel as it is made.
+KINDS |= {name: {} for name in ["FOURIERFT", "FROD", "SHIRA", "SUPERTUNING", "WAVEFT"]}
 
 
 @pytest.fixture(autouse=True)
@@ -67,13 +71,14 @@ def small_bands(monkeypatch):
     monkeypatch.setattr(formula, "SMALL", 2**11)
 
 
-def trained(model, kind, targets=("up_proj", "down_proj")):
+def config_of(kind, targets=("up_proj", "down_proj")):
     if kind not in peft.PeftType.__members__:
         pytest.skip(f"this PEFT has no {kind}")
     config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType[kind]]
-    options = (KINDS | WHOLE_KINDS)[kind]
-    torch.manual_seed(0)
-    model = peft.get_peft_model(model, config(target_modules=list(targets), **options))
+    return config(target_modules=list(targets), **KINDS[kind])
+
+
+def trained(model):
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data += 0.05 * torch.randn_like(parameter)
@@ -81,9 +86,9 @@ def trained(model, kind, targets=("up_proj", "down_proj")):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
-@pytest.mark.parametrize("kind", KINDS | WHOLE_KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_adapter_is_exported_as_peft_merges_it(kind, tmp_path):
-    model = trained(tiny(dtype=torch.float32, mlp_bias=True), kind)
+    model = trained(peft.get_peft_model(tiny(dtype=torch.float32, mlp_bias=True), config_of(kind)))
     # Skipped layers are exported unrounded.
     convert_to_float8(model, skip=["*.mlp.*"])
     before = copy.deepcopy(model.state_dict())
@@ -108,7 +113,7 @@ def test_an_export_with_any_adapter_holds_less_than_a_layer(kind, is_stored, tmp
     if is_stored:
         export(model, tmp_path / "base")
         model = load(tmp_path / "base")
-    model = trained(model, kind)
+    model = trained(peft.get_peft_model(model, config_of(kind)))
     assert peak_bytes(lambda _: export(model, tmp_path / "tuned"), torch.device("cpu")) < layer
 
 
@@ -129,6 +134,57 @@ def test_an_adapter_that_changes_nothing_leaves_the_bytes(state, scheme, tmp_pat
     assert_identical(*(load(tmp_path / x).state_dict() for x in ("base", "again")))
 
 
+def test_a_second_adapter_on_a_merged_stored_base_holds_less_than_a_layer(tmp_path, monkeypatch):
+    model = tiny(hidden_size=512, intermediate_size=1792, num_attention_heads=4)
+    layer = sum(x.nbytes for x in model.model.layers[0].parameters())
+    monkeypatch.setattr(_publish, "SHARD_BYTES", layer // 8)
+    export(model, tmp_path / "base")
+    with pytest.warns(UserWarning, match="stored in FP8 was changed"):
+        model = with_lora(load(tmp_path / "base"), target_modules=["up_proj"]).merge_and_unload()
+    model = with_lora(model, target_modules=["up_proj"])
+    assert peak_bytes(lambda _: export(model, tmp_path / "tuned"), torch.device("cpu")) < layer
+
+
+def test_a_stored_weight_that_an_adapter_replaces_is_rounded_to_nearest(tmp_path):
+    export(tiny(), tmp_path / "base")
+    model = with_lora(load(tmp_path / "base"), target_modules=["up_proj"], lora_alpha=4000)
+    layer = model.get_base_model().model.layers[0].mlp.up_proj
+    expected = layer.base_layer.weight.dequantize() + layer.get_delta_weight("default")
+    export(model, tmp_path / "tuned")
+    got = load(tmp_path / "tuned").model.layers[0].mlp.up_proj.weight.dequantize()
+    assert relative_error(got, expected) < 0.03  # Stochastic rounding gives 0.037.
+
+
+@pytest.mark.parametrize("kinds", [("OFT", "LOHA"), ("LOHA", "OFT")])
+def test_mixed_adapters_are_merged_in_the_order_of_the_forward(kinds, tmp_path):
+    inner, outer = (config_of(kind, ["lm_head"]) for kind in kinds)
+    model = peft.get_peft_model(tiny(dtype=torch.float32), inner, mixed=True)
+    model.add_adapter("outer", outer)
+    model.set_adapter(["default", "outer"])
+    export(trained(model), tmp_path)
+    x, head = torch.randn(8, 128), model.base_model.model.lm_head
+    assert relative_error(load(tmp_path).lm_head(x), head(x)) < 1e-5
+
+
+def test_tokens_that_were_merged_and_then_disabled_are_not_exported(tmp_path):
+    base = tiny(dtype=torch.float32)
+    before = base.get_input_embeddings().weight.clone()
+    model = trained(with_lora(base, target_modules=["q_proj"], trainable_token_indices=[3, 4]))
+    model.merge_adapter()
+    with model.disable_adapter():
+        export(model, tmp_path)
+    assert_identical(load(tmp_path).get_input_embeddings().weight, before)
+
+
+def test_x_lora_is_refused_also_without_its_wrapper(tmp_path):
+    with_lora(tiny()).save_pretrained(tmp_path / "lora")
+    adapters = dict.fromkeys("01", str(tmp_path / "lora"))
+    config = peft.XLoraConfig(task_type="CAUSAL_LM", hidden_size=128, adapters=adapters)
+    model = peft.get_peft_model(tiny(use_cache=False), config)
+    with pytest.raises(TypeError, match="cannot be merged"):
+        export(model.get_base_model(), tmp_path / "out")
+
+
 def test_ranks_whose_adapters_differ_only_in_scaling_have_other_digests():
     model = with_lora(tiny())
     digests = [Export(model.get_base_model(), "row", None).digest() for _ in range(2)]
@@ -136,9 +192,10 @@ def test_ranks_whose_adapters_differ_only_in_scaling_have_other_digests():
     assert digests[0] == digests[1] != Export(model.get_base_model(), "row", None).digest()
 
 
-def test_a_wrapper_with_a_head_of_its_own_is_refused(tmp_path):
+@pytest.mark.parametrize("head", [nn.Linear(128, 1), nn.Softmax(-1)])
+def test_a_wrapper_with_a_head_of_its_own_is_refused(head, tmp_path):
     with pytest.raises(TypeError, match="Pass a transformers model"):
-        export(nn.Sequential(tiny(), nn.Linear(128, 1)), tmp_path)
+        export(nn.Sequential(tiny(), head), tmp_path)
 
 
 def test_a_factor_that_is_not_finite_is_refused_though_the_other_is_zero(tmp_path):

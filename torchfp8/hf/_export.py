@@ -24,7 +24,6 @@ from torchfp8.hf import _tensors
 from torchfp8.hf._files import GENERATION_CONFIG, PathLike
 from torchfp8.hf._keys import Keys, as_saved
 from torchfp8.hf._layouts import scheme_called
-from torchfp8.hf._merging.adapted import Adapted
 from torchfp8.hf._plan import Plan
 from torchfp8.hf._publish import ShardWriter, publish
 from torchfp8.hf._skeleton import skeleton_of
@@ -105,9 +104,9 @@ class Export:
         """Equal for ranks that would write the same."""
         generation = getattr(self._model, "generation_config", None)
         settings = self._scheme, self._stacked, self._config, generation, _scalings(self._model)
-        digest = hashlib.sha256(repr(settings).encode())
-        tensors = _tensors.merged_tensors(self._model, self._state)
-        for key, tensor in itertools.chain(tensors, self._unbuilt.items()):
+        # Not the merged weights, whose last bits may depend on a rank's device.
+        digest = hashlib.sha256(repr((settings, _tensors.adapter_settings(self._model))).encode())
+        for key, tensor in itertools.chain(self._state.items(), self._unbuilt.items()):
             digest.update(f"{key} {tensor.dtype}".encode())
             for part in _plain_parts(tensor):
                 digest.update(part.detach().cpu().flatten().view(torch.uint8).numpy().data)
@@ -138,8 +137,7 @@ def _plain_parts(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor.contiguous()
         return
     written = [tensor.written] if is_stored(tensor) and tensor.written is not None else []
-    bands = tensor.bands() if isinstance(tensor, Adapted) else []
-    for part in itertools.chain(tensor.parts().values(), written, bands):
+    for part in (*tensor.parts().values(), *written):
         yield from _plain_parts(part)
 
 
@@ -186,10 +184,13 @@ def _publish_from_first_rank(job: Export, directory: PathLike, overwrite: bool) 
             publish(directory, overwrite, job.write)
         except Exception as error:
             failure = error
-    collections.deque(job.tensors, maxlen=0)
+    try:
+        collections.deque(job.tensors, maxlen=0)
+    except Exception as error:  # An adapter that PEFT cannot merge stops every rank here.
+        failure = failure or error
     told = [failure and f"{type(failure).__name__}: {failure}"]
     dist.broadcast_object_list(told, src=0)
-    if told[0] is not None:
+    if failure or told[0] is not None:
         raise failure or RuntimeError(f"the export failed on rank 0. {told[0]}")
 
 
@@ -204,7 +205,7 @@ def _pretrained_in(model: object) -> PreTrainedModel:
             children, parameters = list(inner.children()), set(inner.parameters())
         # Beside the model, a tuner such as VeRA's holds what the model's adapters share.
         holders = [x for x in children if parameters <= set(x.parameters())]
-        if len(holders) != 1:
+        if len(holders) != 1 or (len(children) > 1 and not hasattr(inner, "peft_config")):
             raise TypeError(f"model is a {type(model).__name__}. Pass a transformers model.")
         (inner,) = holders
     return inner

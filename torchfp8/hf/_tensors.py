@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from torchfp8._conversion.names import without_torch_wrappers
 from torchfp8._nn.projection import is_dtensor
@@ -29,7 +30,20 @@ def state_of(model: nn.Module) -> dict[str, Tensor]:
                 f"{key} is offloaded or empty. Save the whole model, then run: "
                 "python -m torchfp8.hf export SOURCE DESTINATION"
             )
+    for layer in _tuner_layers(model):
+        if (owner := getattr(layer.forward, "__self__", layer)) is not layer:
+            raise TypeError(f"{type(owner).__name__} runs the adapters, so they cannot be merged.")
     return {without_torch_wrappers(key, modules): x for key, x in state.items()}
+
+
+def adapter_settings(model: nn.Module) -> list[object]:
+    """What decides a merge besides the tensors: which adapters are on, and their scalings."""
+    settings: list[object] = []
+    for layer in filter(_adapts, model.modules()):
+        merged = getattr(layer, "merged_adapters", None)
+        settings += layer.active_adapters, layer.disable_adapters, merged
+        settings += (x for x in tree_leaves(vars(layer)) if isinstance(x, float))
+    return settings
 
 
 def merged_tensors(model: nn.Module, state: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -84,6 +98,12 @@ def _adapts(module: nn.Module) -> bool:
     return isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper))
 
 
+def _tuner_layers(module: nn.Module) -> list[Any]:
+    """The outer ones first."""
+    tuners = sys.modules.get("peft.tuners.tuners_utils")
+    return [x for x in module.modules() if tuners and isinstance(x, tuners.BaseTunerLayer)]
+
+
 def _whole_copy(module: nn.Module) -> nn.Module:
     """Its parameters may share memory with the module's. FSDP2 refuses `deepcopy`."""
     twin = object.__new__(type(module))
@@ -123,19 +143,21 @@ def _merged(adapted: nn.Module) -> dict[str, Tensor]:
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 module._buffers[name] = writable(buffer)
         with Deferring():
+            for each in _tuner_layers(layer):
+                if each.merged and each.disable_adapters:
+                    each.unmerge()
             layer = _merged_by_peft(layer)
     return {key: result(x) for key, x in layer.state_dict(keep_vars=True).items()}
 
 
 def _merged_by_peft(layer: Any) -> nn.Module:
-    while _adapts(layer):  # Wrappers may be nested.
-        is_on, cls = not layer.disable_adapters, type(layer)
-        if hasattr(cls, "unload_and_optionally_merge_module") and not hasattr(cls, "get_param"):
-            layer = layer.unload_and_optionally_merge_module(is_on, False, None)
-            continue
-        if is_on and not layer.merged:
-            layer.merge()
-        elif layer.merged and not is_on:
-            layer.unmerge()
-        layer = layer.base_layer
-    return layer
+    """Wrappers may be nested, and an outer one adapts what the inner ones give."""
+    if not _adapts(layer):
+        return layer
+    is_on, cls = not layer.disable_adapters, type(layer)
+    if hasattr(cls, "unload_and_optionally_merge_module") and not hasattr(cls, "get_param"):
+        return _merged_by_peft(layer.unload_and_optionally_merge_module(is_on, False, None))
+    layer.base_layer = _merged_by_peft(layer.base_layer)
+    if is_on and not layer.merged:
+        layer.merge()
+    return layer.base_layer

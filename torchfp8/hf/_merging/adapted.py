@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-import warnings
-from collections.abc import Iterator
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from torchfp8._native import ops
-from torchfp8._tensor.float8_tensor import Float8Tensor, Writes, is_stored
-from torchfp8._tensor.form import ceil_div, grid_of, packed_scale, padded
+from torchfp8._tensor.float8_tensor import Float8Tensor, Kind, Writes, is_stored, of_codes
+from torchfp8._tensor.form import Form, ceil_div, grid_of, matrix_shape, packed_scale, padded
 from torchfp8._tensor.wrapper import NO_MEMORY, Wrapper, values_of
 from torchfp8._torch_compat import tensor_without_memory
 from torchfp8.hf._merging.formula import Box, Formula, Held, Layout
+
+_ROWS_AT_ONCE = 128  # The tallest tile.
 
 
 class Adapted(Wrapper):
@@ -35,9 +36,6 @@ class Adapted(Wrapper):
         formula = self.formula
         return formula.tensor.contiguous() if isinstance(formula, Held) else formula.values()
 
-    def bands(self) -> Iterator[Tensor]:
-        return map(self.formula.values, self.formula.bands())
-
     def matrix(self, base: Tensor, index: int, transposed: bool) -> Tensor:
         """For `base`, which is that one of the equal matrices that the stack is cut into."""
         box, dim = list(self.formula.box), 2 if transposed else 1
@@ -53,18 +51,29 @@ def merged(weight: Tensor) -> Tensor:
 
 
 def _written(base: Tensor, values: Tensor) -> Tensor:
-    """A stored base stays stored, with new values beside its bytes, as a write would leave it."""
+    """What a write would make of a stored base, without the copies that a whole one takes."""
     if not is_stored(base):
         return values
-    if base.is_written:  # The values may undo that, as those of an adapter that is unmerged do.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torchfp8: a weight that is stored")
-            return base.with_parts(Tensor.clone).copy_(values)
-    old = Decoded(base)
-    if all(torch.equal(values[x[0].start : x[0].stop], old.piece(x)) for x in old.bands()):
-        return base
-    writes = Writes(base.form.matrix_of(values))
+    matrix, old = base.form.matrix_of(values), Decoded(base)
+    effects = (
+        _effect(old.rows(first, first + _ROWS_AT_ONCE), matrix[first : first + _ROWS_AT_ONCE])
+        for first in range(0, len(matrix), _ROWS_AT_ONCE)
+    )
+    if (effect := next(effects)) != "changes" and any(x != effect for x in effects):
+        effect = "changes"
+    if effect == "replaces":
+        return values
+    writes = Writes(matrix if effect == "changes" else None)
     return base.of(base.parts(), base.form, values.dtype, base.kind, base.shape, writes)
+
+
+def _effect(rows: Float8Tensor, values: Tensor) -> Literal["restores", "replaces", "changes"]:
+    """What writing `values` does to the bytes. An unmerge restores them, as no change does."""
+    data, scale, scaling = rows.packed()
+    new = data.clone(), scale.clone()
+    if not ops._write_stored(*new, scaling, values, rows.written):
+        return "changes"
+    return "restores" if all(map(torch.equal, new, (data, scale))) else "replaces"
 
 
 class Decoded(Formula):
@@ -76,19 +85,26 @@ class Decoded(Formula):
         super().__init__(Layout.of(weight), (), [0] if has_rows else [])
         self._weight, self._grid = weight, grid_of(weight.rowwise_scale, form.scaling, form.shape)
 
+    def rows(self, first: int, end: int) -> Float8Tensor:
+        """Of the matrix of codes. A tile starts at `first`."""
+        weight, scaling, grid = self._weight, self._weight.form.scaling, self._grid
+        count, columns = matrix_shape(weight.form.shape)
+        codes = weight.rowwise_data[first : min(end, count), :columns]
+        if height := scaling.tile[0]:
+            grid = grid[first // height : ceil_div(end, height)]
+        writes = Writes(None if weight.written is None else weight.written[first:end])
+        parts, form = (
+            (padded(codes), packed_scale(grid, scaling)),
+            Form(scaling, tuple(codes.shape)),
+        )
+        return of_codes(*parts, form, weight.dtype, Kind.STORED, None, writes)
+
     def _computed(self, box: Box) -> Tensor:
-        weight, form, grid = self._weight, self._weight.form, self._grid
+        form = self._weight.form
         if not self.cuts:
-            return weight.decoded()
+            return self._weight.decoded()
         first, end = (x * math.prod(form.shape[1:-1]) for x in (box[0].start, box[0].stop))
-        if weight.written is not None:
-            rows = weight.written[first:end].to(self.dtype)
-        else:
-            top, columns = first, form.shape[-1]
-            if height := form.scaling.tile[0]:
-                top, grid = first - first % height, grid[first // height : ceil_div(end, height)]
-            parts = padded(weight.rowwise_data[top:end, :columns]), packed_scale(grid, form.scaling)
-            rows = ops._dequantize(*parts, form.scaling.text, self.dtype)
-            rows = rows[first - top : end - top, :columns]
+        above = first % max(form.scaling.tile[0], 1)
+        rows = self.rows(first - above, end).decoded()[above:]
         rows = rows.reshape(len(box[0]), *form.shape[1:])
         return rows.mT if form.transposed else rows

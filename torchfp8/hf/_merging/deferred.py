@@ -1,4 +1,4 @@
-"""Runs code so that its large tensors are formulas, and no tensor that it was given is changed."""
+"""Runs code so that its large tensors are formulas. A write replaces a formula, and no values."""
 
 from __future__ import annotations
 
@@ -177,13 +177,9 @@ def _deferred(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     inputs = [x.memory.formula if isinstance(x, Deferred) else Held(x.clone()) for x in operands]
     if is_product := func in operators.PRODUCTS:
         inputs = [Held(x.values()) if x.is_costly else x for x in inputs]
-    axes, writes = (
-        operators.axes_of(func, args, operands, like.shape),
-        written_by(func, args, kwargs),
-    )
-    function = partial(
-        _called, func, tree_map_only(Tensor, lambda _: ..., args), kwargs, bool(writes)
-    )
+    axes = operators.axes_of(func, args, operands, like.shape)
+    writes = bool(written_by(func, args, kwargs))
+    function = partial(_called, func, tree_map_only(Tensor, lambda _: ..., args), kwargs, writes)
     result = Applied(like, function, *zip(inputs, axes, strict=True))
     result.is_costly |= is_product and operands[0].shape[-1] > _SHORT_PRODUCT
     if writes:

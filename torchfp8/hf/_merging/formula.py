@@ -62,11 +62,6 @@ class Formula:
     def _dims_to_cut(self, box: Box) -> list[int]:
         return list(self.cuts) if size_of(box) > self.band else []
 
-    def bands(self) -> list[Box]:
-        """Along the first dimension."""
-        step = max(1, self.band // size_of(self.box[1:]))
-        return [(self.box[0][x : x + step], *self.box[1:]) for x in self.box[0][::step]]
-
     def values(self, box: Box | None = None) -> Tensor:
         """A new tensor."""
         box = box or self.box
