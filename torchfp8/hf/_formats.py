@@ -10,12 +10,12 @@ from torch import Tensor
 
 from torchfp8._native import ops
 from torchfp8._scaling import Scaling, is_mx
-from torchfp8._tensor.float8_tensor import Float8Tensor, Kind, Writes, is_stored, of_codes
+from torchfp8._tensor.float8_tensor import Float8Tensor, Kind, is_stored, of_codes
 from torchfp8._tensor.form import Form, grid_of, grid_shape, matrix_shape, packed_scale, padded
 from torchfp8._tensor.stored import store, stored_again
 from torchfp8._tensor.wrapper import values_of
 from torchfp8.hf._layouts import ROW, TENSOR, Scheme
-from torchfp8.hf._merging.adapted import Adapted, merged
+from torchfp8.hf._merging.adapted import Adapted, Decoded, merged
 from torchfp8.hf._regrouping import Regrouping, heights_of
 
 _MANTISSA = 0x007FFFFF
@@ -156,21 +156,15 @@ def unstacked(stack: Tensor, count: int, transposed: bool) -> Iterator[Tensor]:
             yield stack.matrix(base, index, transposed)
         return
     shape = tuple((torch.empty(stack.shape, device="meta").mT if transposed else stack).shape)
-    rows, columns = math.prod(shape[:2]) // count, shape[2]
+    rows = math.prod(shape[:2]) // count
     form = stack.form if is_stored(stack) else None
     if not form or form[1:3] != (shape, transposed) or rows % max(form.scaling.tile[0], 1):
         for expert in values_of(stack):
             yield from (expert.T if transposed else expert).split(rows)
         return
     assert is_stored(stack)
-    grid = grid_of(stack.rowwise_scale, form.scaling, shape)
-    grids = [grid] * count if form.scaling.tile == TENSOR.tile else grid.chunk(count)
-    for index, own in enumerate(grids):
-        part = slice(index * rows, (index + 1) * rows)
-        codes = stack.rowwise_data[part, :columns]
-        matrix = _stored(codes, own, Form(form.scaling, (rows, columns)), stack.dtype)
-        matrix.writes = Writes(None if stack.written is None else stack.written[part])
-        yield matrix
+    whole = Decoded(stack)
+    yield from (whole.rows(index * rows, (index + 1) * rows) for index in range(count))
 
 
 def regrouped(tensors: Sequence[Tensor], regrouping: Regrouping) -> dict[str, Tensor] | None:

@@ -93,10 +93,8 @@ class Decoded(Formula):
         if height := scaling.tile[0]:
             grid = grid[first // height : ceil_div(end, height)]
         writes = Writes(None if weight.written is None else weight.written[first:end])
-        parts, form = (
-            (padded(codes), packed_scale(grid, scaling)),
-            Form(scaling, tuple(codes.shape)),
-        )
+        form = Form(scaling, tuple(codes.shape))
+        parts = padded(codes), packed_scale(grid, scaling)
         return of_codes(*parts, form, weight.dtype, Kind.STORED, None, writes)
 
     def _computed(self, box: Box) -> Tensor:
