@@ -17,6 +17,8 @@ from torchfp8.hf import _publish, export, load  # noqa: E402
 from torchfp8.hf.__main__ import main  # noqa: E402
 from torchfp8.hf._export import Export  # noqa: E402
 from torchfp8.hf._merging import formula  # noqa: E402
+from torchfp8.hf._merging.adapted import merged  # noqa: E402
+from torchfp8.hf._tensors import merged_tensors, state_of  # noqa: E402
 
 HEAD = {"target_modules": ["lm_head"], "init_lora_weights": False}  # It is exported unrounded.
 
@@ -62,19 +64,25 @@ KINDS |= {
     for name in ["DEFT", "DELORA", "GLORA", "HIRA", "HRA", "LOHA", "LOKR", "OSF", "PACA", "PEANUT"]
 }
 KINDS |= {name: {} for name in ["PSOFT", "PVERA", "RANDLORA", "TINYLORA", "UNILORA"]}
-# These take whole matrices. BOFT is another, but it compiles a kernel as it is made.
 KINDS |= {name: {} for name in ["FOURIERFT", "FROD", "SHIRA", "SUPERTUNING", "WAVEFT"]}
+KINDS |= {
+    "BOFT": {},
+    "MISS bat": {"r": 16, "init_weights": "bat"},
+    "MISS with a remainder": {"r": 24},
+    "WAVEFT with overlaps": {"wavelet_family": "db4"},
+}
 
 
 @pytest.fixture(autouse=True)
 def small_bands(monkeypatch):
     monkeypatch.setattr(formula, "SMALL", 2**11)
+    monkeypatch.setattr("peft.tuners.boft.layer._FBD_CUDA", False)  # Or it compiles a kernel.
 
 
 def config_of(kind, targets=("up_proj", "down_proj")):
-    if kind not in peft.PeftType.__members__:
-        pytest.skip(f"this PEFT has no {kind}")
-    config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType[kind]]
+    if (name := kind.split()[0]) not in peft.PeftType.__members__:
+        pytest.skip(f"this PEFT has no {name}")
+    config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType[name]]
     return config(target_modules=list(targets), **KINDS[kind])
 
 
@@ -115,6 +123,48 @@ def test_an_export_with_any_adapter_holds_less_than_a_layer(kind, is_stored, tmp
         model = load(tmp_path / "base")
     model = trained(peft.get_peft_model(model, config_of(kind)))
     assert peak_bytes(lambda _: export(model, tmp_path / "tuned"), torch.device("cpu")) < layer
+
+
+def stacked(config, count, shape, dtype=torch.bfloat16):
+    """A layer named `up_proj`, with `count` active adapters."""
+    base = nn.ModuleDict({"up_proj": nn.Linear(*shape, bias=False, dtype=dtype)})
+    model = peft.get_peft_model(base, config, "0")
+    for name in (names := list(map(str, range(count))))[1:]:
+        model.add_adapter(name, copy.deepcopy(config))
+    model.base_model.set_adapter(names)
+    return trained(model)
+
+
+def exported_weight(model):
+    base = model.get_base_model()
+    return merged(dict(merged_tensors(base, state_of(base)))["up_proj.weight"])
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+@pytest.mark.parametrize(
+    ("kind", "count"),
+    [(kind, 1) for kind in ["BOFT", "FOURIERFT", "FROD", "MISS bat", "SUPERTUNING"]]
+    + [("WAVEFT with overlaps", 1), ("SHIRA", 1), ("OFT", 3), ("MISS bat", 3), ("LOHA", 4)],
+)
+def test_a_merge_holds_under_three_copies_of_a_weight(kind, count, monkeypatch):
+    monkeypatch.setattr(formula, "SMALL", 2**13)
+    model, got = stacked(config_of(kind, ["up_proj"]), count, (768, 768)), []
+    peak = peak_bytes(lambda _: got.append(exported_weight(model)), torch.device("cpu"))
+    expected = model.merge_and_unload().up_proj.weight
+    assert relative_error(got[0], expected) < 1e-3
+    assert peak < 3 * expected.nbytes
+
+
+def test_each_of_many_doras_is_merged_once(monkeypatch):
+    config = peft.LoraConfig(target_modules=["up_proj"], use_dora=True)
+    model, calls = stacked(config, 6, (128, 96), torch.float32), []
+    delta = peft.tuners.lora.Linear.get_delta_weight
+    monkeypatch.setattr(
+        "peft.tuners.lora.Linear.get_delta_weight", lambda *args: calls.append(0) or delta(*args)
+    )
+    x, weight = torch.randn(8, 128), exported_weight(model)
+    assert len(calls) == 6
+    assert relative_error(x @ weight.T, model.get_base_model().up_proj(x)) < 1e-5
 
 
 @pytest.mark.parametrize("scheme", ["block", "row", "mx"])

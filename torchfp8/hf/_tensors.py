@@ -113,6 +113,9 @@ def _whole_copy(module: nn.Module) -> nn.Module:
         twin._parameters[name] = nn.Parameter(_whole(parameter).detach(), False)
     for name, child in module._modules.items():
         twin._modules[name] = None if child is None else _whole_copy(child)
+    for name in getattr(module, "other_param_names", ()):  # FRoD does not register its own.
+        if isinstance(vars(module).get(name), nn.Module):
+            twin._modules[name] = _whole_copy(vars(twin).pop(name))
     return twin
 
 
@@ -142,6 +145,9 @@ def _merged(adapted: nn.Module) -> dict[str, Tensor]:
                 module._parameters[name] = writable(x)  # type: ignore[assignment]
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 module._buffers[name] = writable(buffer)
+        for each in _tuner_layers(layer):
+            if (weight := getattr(each.get_base_layer(), "weight", None)) in bases:
+                bases[weight][1].weight_depth = 0
         with Deferring():
             for each in _tuner_layers(layer):
                 if each.merged and each.disable_adapters:
@@ -159,5 +165,8 @@ def _merged_by_peft(layer: Any) -> nn.Module:
         return _merged_by_peft(layer.unload_and_optionally_merge_module(is_on, False, None))
     layer.base_layer = _merged_by_peft(layer.base_layer)
     if is_on and not layer.merged:
+        if hasattr(layer, "_unmerged_base_weight") and hasattr(layer.base_layer, "weight"):
+            # Without it, each DoRA unmerges all the adapters before it and merges them again.
+            layer._cache_store("unmerged_base_weight", layer.base_layer.weight.clone())
         layer.merge()
     return layer.base_layer

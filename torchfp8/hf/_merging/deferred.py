@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchfp8._tensor.wrapper import Wrapper
 from torchfp8._torch_compat import tensor_without_memory, written_by
-from torchfp8.hf._merging import formula, operators
-from torchfp8.hf._merging.formula import Applied, Axes, Formula, Held, Layout, Reshaped
+from torchfp8.hf._merging import formula, located, operators
+from torchfp8.hf._merging.formula import Applied, Formula, Held, Layout
+from torchfp8.hf._merging.memory import Memory, Own, Shared, View
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload
@@ -27,78 +27,23 @@ _REFUSAL = (
     "this adapter's merge needs a weight's memory, which an export does not give it. "
     "Export the result of model.merge_and_unload()."
 )
-_SHORT_PRODUCT = 64  # Up to this inner dimension, a product is about as quick as a copy.
-
-
-@dataclass
-class _Memory:
-    """What a tensor shares with its views. A write gives it a new formula."""
-
-    formula: Formula
-
-
-class _Shared:
-    """An ordinary tensor's memory, which other code may still write to."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
-
-    @property
-    def formula(self) -> Formula:
-        return Held(self._tensor.clone())
-
-    @formula.setter
-    def formula(self, new: Formula) -> None:
-        self._tensor.copy_(new.values())
-
-
-class _View:
-    """Reads and writes its parent's formula. Without `axes` it is a reshape."""
-
-    def __init__(
-        self, parent: Deferred, like: Layout, view: Callable[[Tensor], Tensor], axes: Axes | None
-    ) -> None:
-        self._parent, self._parent_like = parent.memory, Layout.of(parent)
-        self._like, self._view, self._axes = like, view, axes
-
-    @property
-    def formula(self) -> Formula:
-        if self._axes is None:
-            return Reshaped(self._like, self._parent.formula)
-        return Applied(self._like, self._view, (self._parent.formula, self._axes))
-
-    @formula.setter
-    def formula(self, new: Formula) -> None:
-        if (axes := self._axes) is None:
-            self._parent.formula = Reshaped(self._parent_like, new)
-            return
-        view = self._view
-
-        def written(whole: Tensor, part: Tensor) -> Tensor:
-            view(whole := whole.clone()).copy_(part)
-            return whole
-
-        kept = tuple(None if to is None else dim for dim, to in enumerate(axes))
-        back = tuple(axes.index(dim) if dim in axes else None for dim in range(len(new.shape)))
-        operands = (self._parent.formula, kept), (new, back)
-        self._parent.formula = Applied(self._parent_like, written, *operands)
 
 
 class Deferred(Wrapper):
     """An operator that has no formula runs at once, on a copy of all its values."""
 
-    memory: _Memory | _Shared | _View
+    memory: Memory
     part_names = ()
 
     @staticmethod
-    def __new__(cls: type[Deferred], like: Layout, memory: _Memory | _Shared | _View) -> Deferred:
+    def __new__(cls: type[Deferred], like: Layout, memory: Memory) -> Deferred:
         tensor = tensor_without_memory(cls, *like, _REFUSAL)
         tensor.memory = memory
         return tensor
 
     @staticmethod
     def of(like: Layout, values: Formula) -> Deferred:
-        return Deferred(like, _Memory(values))
+        return Deferred(like, Own(values))
 
     def in_high_precision(self) -> Tensor:
         out, own = torch.empty_like(_on_meta(self), device=self.device), self.memory.formula
@@ -122,8 +67,13 @@ class Deferred(Wrapper):
         self.memory.formula = Held(values)
 
     def _assign(self, value: Tensor) -> None:
-        if not isinstance(value, Deferred):
-            value = Deferred(Layout.of(value), _Shared(value.detach()))
+        if isinstance(value, Deferred):
+            with _disable_current_modes():  # Or computing the formula would be deferred too.
+                new = value.memory.formula
+                if (held := new.in_place_of(self.memory.formula)) is not new:
+                    value.memory.formula = held
+        else:
+            value = Deferred(Layout.of(value), Shared(value.detach()))
         Tensor.__setattr__(self, "data", value)
         self.memory = value.memory
 
@@ -155,46 +105,94 @@ def _viewed(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> An
             return tree_leaves(func(tensor.resolve_conj(), *rest, **kwargs))[index]
 
         (axes,), like = operators.axes_of(func, args, [x], meta.shape), Layout.of(meta, x.device)
-        return Deferred(like, _View(x, like, view, None if func in operators.RESHAPES else axes))
+
+        def rule(parent: Formula) -> Formula | None:
+            return _located(func, like, parent, *rest)
+
+        own_axes = None if func in operators.RESHAPES else axes
+        return Deferred(like, View(x.memory, Layout.of(x), like, view, own_axes, rule))
 
     metas = func(_on_meta(x), *rest, **kwargs)
     return view_at(0, metas) if isinstance(metas, Tensor) else [*starmap(view_at, enumerate(metas))]
 
 
+def _located(func: OpOverload, like: Layout, *args: Any) -> Formula | None:
+    return located.RULES[func](like, *args) if func in located.RULES else None
+
+
 def _deferred(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """The operator's result, or None if it is better run at once."""
-    operands = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+    if func is aten._to_dense.default and len(args) == 1:
+        return _densified(args[0])
+    if func is aten.add_.Tensor and isinstance(args[1], Tensor) and args[0].shape == args[1].shape:
+        args = args[0], args[1] if (dense := _densified(args[1])) is None else dense
+    operands = _tensors_in(args)
     if (like := _layout_of_result(func, args, kwargs, operands)) is None:
         return None
     # Ordinary operands are copied, since they may change before the formula is computed.
-    copied = sum(x.numel() for x in operands if not isinstance(x, Deferred))
+    copied = sum(_unexpanded(x).numel() for x in operands if not isinstance(x, Deferred))
     largest = max([like.shape.numel(), *(x.numel() for x in operands if isinstance(x, Deferred))])
     if largest <= max(formula.SMALL, 2 * copied):
         return None
-    if func in operators.DIAGONALS:
-        blocks = operators.diagonal_blocks(func, args, kwargs)
-        return None if blocks is None else Deferred.of(like, operators.block_diagonal(like, blocks))
-    inputs = [x.memory.formula if isinstance(x, Deferred) else Held(x.clone()) for x in operands]
-    if is_product := func in operators.PRODUCTS:
-        inputs = [Held(x.values()) if x.is_costly else x for x in inputs]
-    axes = operators.axes_of(func, args, operands, like.shape)
-    writes = bool(written_by(func, args, kwargs))
-    function = partial(_called, func, tree_map_only(Tensor, lambda _: ..., args), kwargs, writes)
-    result = Applied(like, function, *zip(inputs, axes, strict=True))
-    result.is_costly |= is_product and operands[0].shape[-1] > _SHORT_PRODUCT
-    if writes:
+    formulas = tree_map_only(Tensor, _formula_of, args)
+    if (result := _located(func, like, *formulas)) is None:
+        if not operators.has_axes(func):
+            return None
+        inputs = [x for x in tree_leaves(formulas) if isinstance(x, Formula)]
+        applied = partial(_applied, func, args, kwargs, like)
+        for index in reversed(range(len(inputs))):
+            if inputs[index].is_costly and not applied(inputs).strips:  # Any cut would repeat it.
+                inputs[index] = Held(inputs[index].values())
+        result = applied(inputs)
+    if written_by(func, args, kwargs):
         args[0].memory.formula = result
         return args[0]
     tensor = Deferred.of(like, result)
     return tensor if tensor.numel() > result.band else tensor.in_high_precision()
 
 
+def _applied(
+    func: OpOverload,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    like: Layout,
+    inputs: list[Formula],
+) -> Formula:
+    if func in operators.PRODUCTS:
+        return operators.Product(like, func, *inputs)
+    axes = operators.axes_of(func, args, _tensors_in(args), like.shape)
+    writes = bool(written_by(func, args, kwargs))
+    function = partial(_called, func, tree_map_only(Tensor, lambda _: ..., args), kwargs, writes)
+    return Applied(like, function, *zip(inputs, axes, strict=True))
+
+
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+def _densified(x: Tensor) -> Deferred | None:
+    if x.layout == torch.strided or x.numel() <= formula.SMALL:
+        return None
+    like = Layout.of(torch.empty(x.shape, dtype=x.dtype, device="meta"), x.device)
+    return None if (values := located.densified(x, like)) is None else Deferred.of(like, values)
+
+
+def _unexpanded(x: Tensor) -> Tensor:
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())]
+
+
+def _formula_of(x: Tensor) -> Formula:
+    if isinstance(x, Deferred):
+        return x.memory.formula
+    return Held(_unexpanded(x).clone().expand_as(x))
+
+
 def _layout_of_result(
     func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], operands: Sequence[Tensor]
 ) -> Layout | None:
     """None unless a formula can give it."""
-    is_known = operators.has_axes(func) or func in operators.DIAGONALS
-    if not is_known or any(isinstance(x, Tensor) for x in tree_leaves(kwargs)):
+    is_known = operators.has_axes(func) or func in located.RULES
+    if not is_known or _tensors_in(kwargs):
         return None
     if any(x.layout != torch.strided for x in operands):
         return None

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -44,16 +45,29 @@ class Formula:
         self.shape, self.dtype, self.device = like.shape, like.dtype, like.device
         self.box: Box = tuple(map(range, self.shape))
         #: For each such dimension, the elements here and upstream that a cut along it divides.
-        self.cuts = dict.fromkeys(cuts, self.shape.numel())
+        self.cuts: dict[int, float] = dict.fromkeys(cuts, self.shape.numel())
         for x, axes in operands:
             for own, dim in enumerate(axes):
                 if dim is not None:
-                    self.cuts[dim] = self.cuts.get(dim, self.shape.numel()) + x.cuts.get(own, 0)
+                    # Before a reshape, the dimension may be too short for all of the halvings.
+                    share = _halvings(x.shape[own]) / max(_halvings(self.shape[dim]), 1)
+                    upstream = min(share, 1) * x.cuts.get(own, 0)
+                    self.cuts[dim] = self.cuts.get(dim, self.shape.numel()) + upstream
         inputs = [x for x, _ in operands]
+        #: How many products lie between a base weight and this. -inf if it reads no such weight.
+        self.weight_depth: float = max([-math.inf, *(x.weight_depth for x in inputs)])
         #: The most elements to compute at once.
         self.band: int = max(SMALL, like.shape.numel() // BANDS, *(x.band for x in inputs))
         #: Whether it is too slow to compute again for each band of a product.
         self.is_costly: bool = any(x.is_costly for x in inputs)
+        #: The cuts that divide all such work upstream. Any other cut repeats it.
+        self.strips: set[int] = set(self.cuts)
+        #: For each formula that reads this one, whether it may read a piece twice.
+        self._readers: WeakKeyDictionary[Formula, bool] = WeakKeyDictionary()
+        for x, axes in operands:
+            x._readers[self] = self in x._readers or any(dim not in axes for dim in self.cuts)
+            if x.is_costly:
+                self.strips &= {axes[own] for own in x.strips}
         self._last: tuple[Box, Tensor] | None = None
 
     def _computed(self, box: Box) -> Tensor:
@@ -69,18 +83,28 @@ class Formula:
         self.fill(out, box)
         return out
 
+    def in_place_of(self, old: Formula) -> Formula:
+        """A multiplied weight is computed now: each further adapter would multiply the work."""
+        if old.weight_depth != 0 or self.weight_depth <= 0:
+            return self
+        held = Held(self.values())
+        held.weight_depth = 0
+        return held
+
     def piece(self, box: Box) -> Tensor:
-        """Read-only. The last is kept, since a formula may be read by several others."""
+        """Read-only. It is kept if it may be read again."""
         wide = tuple(x if dim in self.cuts else self.box[dim] for dim, x in enumerate(box))
-        if self._last is None or self._last[0] != wide:
-            self._last = None
-            is_one_band = self._dim_to_cut(wide) is None
-            self._last = wide, self._computed(wide) if is_one_band else self.values(wide)
-        return part_of(self._last[1], wide, box)
+        if self._last is not None and self._last[0] == wide:
+            return part_of(self._last[1], wide, box)
+        self._last = None
+        values = self._computed(wide) if self._dim_to_cut(wide) is None else self.values(wide)
+        if wide != box or len(self._readers) > 1 or any(self._readers.values()):
+            self._last = wide, values
+        return part_of(values, wide, box)
 
     def _dim_to_cut(self, box: Box) -> int | None:
         dims = sorted(dim for dim in self._dims_to_cut(box) if len(box[dim]) > 1)
-        return max(dims, key=self.cuts.__getitem__, default=None)
+        return max(dims, key=lambda dim: (dim in self.strips, self.cuts[dim]), default=None)
 
     def fill(self, out: Tensor, box: Box) -> None:
         if (dim := self._dim_to_cut(box)) is None:
@@ -110,23 +134,33 @@ class Applied(Formula):
         super().__init__(like, operands)
         self._function, self._operands = function, operands
 
-    def _boxes(self, box: Box) -> list[Box]:
-        return [
-            tuple(
-                whole if dim is None else box[dim] for whole, dim in zip(x.box, axes, strict=True)
-            )
-            for x, axes in self._operands
-        ]
-
     def _computed(self, box: Box) -> Tensor:
-        boxes = zip(self._operands, self._boxes(box), strict=True)
-        return self._function(*(x.piece(own) for (x, _), own in boxes))
+        return self._function(*(x.piece(box_along(x, axes, box)) for x, axes in self._operands))
 
     def _dims_to_cut(self, box: Box) -> list[int]:
         """A band of a product's rows needs all of its right operand, so its columns are cut too."""
-        boxes = zip(self._operands, self._boxes(box), strict=True)
-        large = [axes for (_, axes), own in boxes if size_of(own) > self.band]
+        large = [axes for x, axes in self._operands if size_of(box_along(x, axes, box)) > self.band]
         return super()._dims_to_cut(box) + [x for axes in large for x in axes if x is not None]
+
+
+class Located(Formula):
+    """A function of the box itself, which reads what it needs of `source`."""
+
+    def __init__(
+        self,
+        like: Layout,
+        function: Callable[[Box], Tensor],
+        source: Formula | None = None,
+        axes: Axes | None = None,
+        cuts: Iterable[int] | None = None,
+    ) -> None:
+        every = tuple(range(len(like.shape)))
+        operands = [(source, every if axes is None else axes)] if source else []
+        super().__init__(like, operands, cuts or every)
+        self._function = function
+
+    def _computed(self, box: Box) -> Tensor:
+        return self._function(box)
 
 
 class Reshaped(Formula):
@@ -137,7 +171,7 @@ class Reshaped(Formula):
         self._dims = {dim: starts[count] for dim, count in before.items() if count in starts}
         along = {source_dim: dim for dim, source_dim in self._dims.items()}
         super().__init__(like, [(source, tuple(map(along.get, range(len(source.shape)))))])
-        self._source = source
+        self._source, source._readers[self] = source, True  # Several bands may need one piece.
 
     def _computed(self, box: Box) -> Tensor:
         # Each of `_dims` starts a run of dimensions with as many elements in both shapes.
@@ -152,6 +186,10 @@ class Reshaped(Formula):
         return part_of(values, covered, wanted).reshape([len(x) for x in box])
 
 
+def _halvings(size: int) -> int:
+    return (min(size, BANDS) - 1).bit_length()
+
+
 def _runs(shape: Sequence[int], firsts: Iterable[int]) -> list[int]:
     """For each run of dimensions, the elements in one index of its first."""
     return [math.prod(shape[dim + 1 : end]) for dim, end in pairwise([*firsts, len(shape)])]
@@ -159,6 +197,11 @@ def _runs(shape: Sequence[int], firsts: Iterable[int]) -> list[int]:
 
 def is_large(x: Tensor) -> bool:
     return x.numel() > SMALL and x.layout == torch.strided
+
+
+def box_along(operand: Formula, axes: Axes, box: Box) -> Box:
+    pairs = zip(operand.box, axes, strict=True)
+    return tuple(whole if dim is None else box[dim] for whole, dim in pairs)
 
 
 def size_of(box: Box) -> int:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from torchfp8._tensor.wrapper import values_of
-from torchfp8.hf._merging.formula import Applied, Axes, Formula, Held, Layout
+from torchfp8.hf._merging.formula import Applied, Axes, Formula, Layout
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload
@@ -22,7 +21,7 @@ PRODUCTS: dict[OpOverload, list[Axes]] = {
     aten.mv.default: [(0, None), (None,)],
     aten.bmm.default: [(0, 1, None), (0, None, 2)],
 }
-DIAGONALS = (aten.eye.default, aten.diag_embed.default, aten.block_diag.default)
+_SHORT_PRODUCT = 64  # Up to this inner dimension, a product is about as quick as a copy.
 _PERMUTES = (aten.t.default, aten.transpose.int, aten.permute.default)
 # torch does not tag these as pointwise.
 _POINTWISE = (
@@ -34,16 +33,18 @@ _POINTWISE = (
 # These act along some dimensions of their first operand: the place of the argument that names them.
 _ALONG = {
     aten.select.int: 1,
+    aten.slice.Tensor: 1,
     aten.linalg_vector_norm.default: 2,
     aten._fft_r2c.default: 1,
     aten._fft_c2c.default: 1,
 }
-_INDEXING = (aten.index.Tensor, aten.index_copy.default)
+_INDEXING = (aten.index.Tensor, aten.index_copy.default, aten.index_put_.default)
+_JOINS = (aten.cat.default, aten.stack.default)
 
 
 def has_axes(func: OpOverload) -> bool:
     is_pointwise = torch.Tag.pointwise in func.tags or func in _POINTWISE
-    return is_pointwise or func in (*PRODUCTS, *_PERMUTES, *_ALONG, *_INDEXING)
+    return is_pointwise or func in (*PRODUCTS, *_PERMUTES, *_ALONG, *_INDEXING, *_JOINS)
 
 
 def axes_of(
@@ -52,8 +53,10 @@ def axes_of(
     """For each of `operands`, which are the tensors among `args`. `shape` is the result's."""
     axes: list[Axes] = [(None,) * x.dim() for x in operands]
     count = operands[0].dim()
-    if func in PRODUCTS:
-        return list(PRODUCTS[func])
+    if func in _JOINS and all(x.dim() == count for x in operands):
+        joined = args[1] % len(shape) if len(args) > 1 else 0
+        others = [dim for dim in range(len(shape)) if dim != joined]
+        return [(*others[:joined], *[None] * (count - len(others)), *others[joined:])] * len(axes)
     if func in _PERMUTES:
         # Each dimension of the probe has its own size, so its shape shows where each one went.
         order = func(torch.empty(tuple(range(count)), device="meta"), *args[1:]).shape
@@ -69,10 +72,14 @@ def axes_of(
     elif func is aten.index_copy.default:
         if operands[2].dim() == count > 0:
             axes[0] = axes[2] = _around([args[1] % count], count, count)
+    elif func is aten.index_put_.default:
+        puts_rows = len(args[1]) == 1 and operands[1].dim() == 1 and args[2].dim() == count
+        if puts_rows and args[2].shape[1:] == shape[1:]:
+            axes[0] = axes[2] = _around([0], count, count)
     elif func is aten.view_as_real.default:
         axes[0] = tuple(range(count))
-    elif has_axes(func):
-        return [_broadcast(x.shape, shape) for x in operands]
+    elif has_axes(func) and func not in _JOINS:
+        return [broadcast(x.shape, shape) for x in operands]
     return axes
 
 
@@ -84,31 +91,24 @@ def _around(dims: Sequence[int], count: int, new_count: int) -> Axes:
     )
 
 
-def _broadcast(own: Sequence[int], shape: Sequence[int]) -> Axes:
+def broadcast(own: Sequence[int], shape: Sequence[int]) -> Axes:
     dims = enumerate(own, len(shape) - len(own))
     return tuple(dim if size == shape[dim] else None for dim, size in dims)
 
 
-def diagonal_blocks(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """The blocks as [count, rows, columns], if the operator puts equal ones on a diagonal."""
-    if func is aten.eye.default:
-        return aten.ones([args[0], 1, 1], **kwargs)
-    if func is aten.diag_embed.default and len(args) == 1 and args[0].dim() == 1:
-        return values_of(args[0])[:, None, None].clone()
-    if func is aten.block_diag.default and len({(x.shape, x.dtype) for x in args[0]}) == 1:
-        return torch.stack(args[0]) if args[0][0].dim() == 2 else None
-    return None
+class Product(Applied):
+    func: OpOverload
+    factors: tuple[Formula, Formula]
 
-
-def block_diagonal(like: Layout, blocks: Tensor) -> Formula:
-    _, height, width = blocks.shape
-    rows, columns = (torch.arange(size, device=like.device) for size in like.shape)
-
-    def placed(values: Tensor, firsts: Tensor, columns: Tensor) -> Tensor:
-        places = firsts[:, None] + torch.arange(width, device=like.device) - columns[0]
-        # What lies outside the box goes to a spare column on either side.
-        out = values.new_zeros(len(values), len(columns) + 2)
-        return out.scatter_(1, places.clamp(-1, len(columns)) + 1, values)[:, 1:-1]
-
-    values, firsts = Held(blocks.flatten(0, 1)), Held(rows // height * width)
-    return Applied(like, placed, (values, (0, None)), (firsts, (0,)), (Held(columns), (1,)))
+    def __init__(self, like: Layout, func: OpOverload, left: Formula, right: Formula) -> None:
+        if isinstance(right, Product) and right.is_costly and right.func is func:
+            # Grouped from the left, a chain gives a band of its rows without repeating any work.
+            middle, last = right.factors
+            if middle.shape[-1] <= last.shape[-1]:
+                shape = *left.shape[:-1], middle.shape[-1]
+                first = Layout.of(torch.empty(shape, dtype=like.dtype, device="meta"), like.device)
+                left, right = Product(first, func, left, middle), last
+        super().__init__(like, func, *zip((left, right), PRODUCTS[func], strict=True))
+        self.func, self.factors = func, (left, right)
+        self.is_costly |= left.shape[-1] > _SHORT_PRODUCT
+        self.weight_depth += 1
