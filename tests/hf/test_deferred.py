@@ -157,6 +157,13 @@ def test_random_programs_with_views_and_writes(first_seed):
         assert_identical(given, before)
 
 
+def test_a_chain_of_products_may_end_in_a_vector():
+    x, v = integers(random.Random(0), 40, 30), integers(random.Random(1), 30)
+    with Deferring():
+        got = deferred(x).T @ (deferred(x) @ v)
+    assert_identical(values_of(got), x.T @ (x @ v))
+
+
 def test_an_index_past_the_end_is_an_error():
     with pytest.raises(IndexError):
         values_of(deferred(torch.ones(64)).index_put_((torch.tensor([64]),), torch.ones(1)))
@@ -183,3 +190,6 @@ def test_a_stored_weight_is_decoded_in_parts_as_it_is_whole(scaling, shape, tran
         with pytest.warns(UserWarning, match="was changed"):
             weight += 0.1
     assert_identical(Decoded(weight).values(), weight.decoded())
+    box = tuple(range(size // 2 + 1, size) for size in weight.shape)
+    part = formula.part_of(weight.decoded(), Decoded(weight).box, box)
+    assert_identical(Decoded(weight).values(box), part)

@@ -67,6 +67,7 @@ KINDS |= {name: {} for name in ["PSOFT", "PVERA", "RANDLORA", "TINYLORA", "UNILO
 KINDS |= {name: {} for name in ["FOURIERFT", "FROD", "SHIRA", "SUPERTUNING", "WAVEFT"]}
 KINDS |= {
     "BOFT": {},
+    "LORA dora": {"use_dora": True},
     "MISS bat": {"r": 16, "init_weights": "bat"},
     "MISS with a remainder": {"r": 24},
     "WAVEFT with overlaps": {"wavelet_family": "db4"},
@@ -205,7 +206,7 @@ def test_a_stored_weight_that_an_adapter_replaces_is_rounded_to_nearest(tmp_path
     assert relative_error(got, expected) < 0.03  # Stochastic rounding gives 0.037.
 
 
-@pytest.mark.parametrize("kinds", [("OFT", "LOHA"), ("LOHA", "OFT")])
+@pytest.mark.parametrize("kinds", [("OFT", "LOHA"), ("LOHA", "OFT"), ("LOKR", "LORA dora")])
 def test_mixed_adapters_are_merged_in_the_order_of_the_forward(kinds, tmp_path):
     inner, outer = (config_of(kind, ["lm_head"]) for kind in kinds)
     model = peft.get_peft_model(tiny(dtype=torch.float32), inner, mixed=True)

@@ -45,7 +45,8 @@ def kept(after, before, change):
 @pytest.mark.parametrize("recipe", KINDS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_changed_weight_is_multiplied_as_it_is_until_that_is_undone(device, recipe, dtype):
-    layer, x = stored(layer_of(device, dtype, 200), recipe), torch.randn(8, 200).to(device, dtype)
+    # With one term in each sum, the result does not depend on the GEMM's order of addition.
+    layer, x = stored(layer_of(device, dtype, 200), recipe), torch.eye(200).to(device, dtype)
     torch._dynamo.reset()
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     before, output, values = parts(layer.weight), compiled(x), layer.weight.clone()

@@ -164,7 +164,7 @@ def unstacked(stack: Tensor, count: int, transposed: bool) -> Iterator[Tensor]:
         return
     assert is_stored(stack)
     whole = Decoded(stack)
-    yield from (whole.rows(index * rows, (index + 1) * rows) for index in range(count))
+    yield from (whole.tiles(slice(index * rows, (index + 1) * rows)) for index in range(count))
 
 
 def regrouped(tensors: Sequence[Tensor], regrouping: Regrouping) -> dict[str, Tensor] | None:

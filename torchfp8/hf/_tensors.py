@@ -163,10 +163,12 @@ def _merged_by_peft(layer: Any) -> nn.Module:
     is_on, cls = not layer.disable_adapters, type(layer)
     if hasattr(cls, "unload_and_optionally_merge_module") and not hasattr(cls, "get_param"):
         return _merged_by_peft(layer.unload_and_optionally_merge_module(is_on, False, None))
+    weight = getattr(layer.get_base_layer(), "weight", None)
+    if weight is not None and hasattr(layer, "_unmerged_base_weight"):
+        # DoRA's norm is of the bare weight. PEFT would unmerge only this layer's adapters to get
+        # it, and do so again for each DoRA.
+        layer._cache_store("unmerged_base_weight", weight.clone())
     layer.base_layer = _merged_by_peft(layer.base_layer)
     if is_on and not layer.merged:
-        if hasattr(layer, "_unmerged_base_weight") and hasattr(layer.base_layer, "weight"):
-            # Without it, each DoRA unmerges all the adapters before it and merges them again.
-            layer._cache_store("unmerged_base_weight", layer.base_layer.weight.clone())
         layer.merge()
     return layer.base_layer

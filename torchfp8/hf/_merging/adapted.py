@@ -13,7 +13,7 @@ from torchfp8._tensor.float8_tensor import Float8Tensor, Kind, Writes, is_stored
 from torchfp8._tensor.form import Form, ceil_div, grid_of, matrix_shape, packed_scale, padded
 from torchfp8._tensor.wrapper import NO_MEMORY, Wrapper, values_of
 from torchfp8._torch_compat import tensor_without_memory
-from torchfp8.hf._merging.formula import Box, Formula, Held, Layout
+from torchfp8.hf._merging.formula import Box, Formula, Held, Kept, Layout
 
 _ROWS_AT_ONCE = 128  # The tallest tile.
 
@@ -29,7 +29,8 @@ class Adapted(Wrapper):
     def __new__(cls: type[Adapted], base: Tensor, formula: Formula) -> Adapted:
         layout = formula.shape, None, formula.dtype, formula.device
         tensor = tensor_without_memory(cls, *layout, NO_MEMORY)
-        tensor.base, tensor.formula = base, formula
+        tensor.base = base
+        tensor.formula = formula.source if isinstance(formula, Kept) else formula
         return tensor
 
     def in_high_precision(self) -> Tensor:
@@ -55,10 +56,8 @@ def _written(base: Tensor, values: Tensor) -> Tensor:
     if not is_stored(base):
         return values
     matrix, old = base.form.matrix_of(values), Decoded(base)
-    effects = (
-        _effect(old.rows(first, first + _ROWS_AT_ONCE), matrix[first : first + _ROWS_AT_ONCE])
-        for first in range(0, len(matrix), _ROWS_AT_ONCE)
-    )
+    bands = (slice(first, first + _ROWS_AT_ONCE) for first in range(0, len(matrix), _ROWS_AT_ONCE))
+    effects = (_effect(old.tiles(rows), matrix[rows]) for rows in bands)
     if (effect := next(effects)) != "changes" and any(x != effect for x in effects):
         effect = "changes"
     if effect == "replaces":
@@ -77,22 +76,23 @@ def _effect(rows: Float8Tensor, values: Tensor) -> Literal["restores", "replaces
 
 
 class Decoded(Formula):
-    """A stored weight's values. It decodes only the rows or the experts that are asked for."""
+    """A stored weight's values. It decodes only the tiles or the experts that are asked for."""
 
     def __init__(self, weight: Float8Tensor) -> None:
         form = weight.form
-        has_rows = weight.shape == form.shown_shape and (weight.dim() > 2 or not form.transposed)
-        super().__init__(Layout.of(weight), (), [0] if has_rows else [])
+        cuts = [0] if weight.dim() != 2 else [] if form.transposed else [0, 1]
+        super().__init__(Layout.of(weight), (), cuts if weight.shape == form.shown_shape else [])
         self._weight, self._grid = weight, grid_of(weight.rowwise_scale, form.scaling, form.shape)
 
-    def rows(self, first: int, end: int) -> Float8Tensor:
-        """Of the matrix of codes. A tile starts at `first`."""
+    def tiles(self, rows: slice, columns: slice = slice(0, None)) -> Float8Tensor:
+        """Of the matrix of codes. A tile starts where `rows` and `columns` do."""
         weight, scaling, grid = self._weight, self._weight.form.scaling, self._grid
-        count, columns = matrix_shape(weight.form.shape)
-        codes = weight.rowwise_data[first : min(end, count), :columns]
-        if height := scaling.tile[0]:
-            grid = grid[first // height : ceil_div(end, height)]
-        writes = Writes(None if weight.written is None else weight.written[first:end])
+        height, width = matrix_shape(weight.form.shape)
+        codes = weight.rowwise_data[:height, :width][rows, columns]
+        for dim, (part, side) in enumerate(zip((rows, columns), scaling.tile, strict=True)):
+            if side:
+                grid = grid.narrow(dim, part.start // side, ceil_div(codes.shape[dim], side))
+        writes = Writes(None if weight.written is None else weight.written[rows, columns])
         form = Form(scaling, tuple(codes.shape))
         parts = padded(codes), packed_scale(grid, scaling)
         return of_codes(*parts, form, weight.dtype, Kind.STORED, None, writes)
@@ -102,7 +102,9 @@ class Decoded(Formula):
         if not self.cuts:
             return self._weight.decoded()
         first, end = (x * math.prod(form.shape[1:-1]) for x in (box[0].start, box[0].stop))
-        above = first % max(form.scaling.tile[0], 1)
-        rows = self.rows(first - above, end).decoded()[above:]
-        rows = rows.reshape(len(box[0]), *form.shape[1:])
-        return rows.mT if form.transposed else rows
+        columns = box[1] if 1 in self.cuts else range(form.shape[-1])
+        height, width = (max(side, 1) for side in form.scaling.tile)
+        above, before = first % height, columns.start % width
+        tiles = self.tiles(slice(first - above, end), slice(columns.start - before, columns.stop))
+        values = tiles.decoded()[above:, before:].reshape(len(box[0]), *form.shape[1:-1], -1)
+        return values.mT if form.transposed else values

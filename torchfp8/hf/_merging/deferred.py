@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchfp8._tensor.wrapper import Wrapper
@@ -67,13 +67,10 @@ class Deferred(Wrapper):
         self.memory.formula = Held(values)
 
     def _assign(self, value: Tensor) -> None:
-        if isinstance(value, Deferred):
-            with _disable_current_modes():  # Or computing the formula would be deferred too.
-                new = value.memory.formula
-                if (held := new.in_place_of(self.memory.formula)) is not new:
-                    value.memory.formula = held
-        else:
+        if not isinstance(value, Deferred):
             value = Deferred(Layout.of(value), Shared(value.detach()))
+        elif isinstance(value.memory, Own) and isinstance(self.memory, Own):
+            value.memory.formula = value.memory.formula.in_place_of(self.memory.formula)
         Tensor.__setattr__(self, "data", value)
         self.memory = value.memory
 

@@ -42,7 +42,7 @@ class Formula:
         self, like: Layout, operands: Sequence[tuple[Formula, Axes]], cuts: Iterable[int] = ()
     ) -> None:
         """`_computed` must take a part of each dimension in `cuts` or in an operand's axes."""
-        self.shape, self.dtype, self.device = like.shape, like.dtype, like.device
+        self.like, self.shape, self.dtype, self.device = like, like.shape, like.dtype, like.device
         self.box: Box = tuple(map(range, self.shape))
         #: For each such dimension, the elements here and upstream that a cut along it divides.
         self.cuts: dict[int, float] = dict.fromkeys(cuts, self.shape.numel())
@@ -78,18 +78,17 @@ class Formula:
 
     def values(self, box: Box | None = None) -> Tensor:
         """A new tensor."""
+        if box is None and self.weight_depth > 0:
+            # Kept weights upstream are computed before this takes memory, so two are held at most.
+            self.piece(tuple(x[:1] for x in self.box))
         box = box or self.box
         out = torch.empty([len(x) for x in box], dtype=self.dtype, device=self.device)
         self.fill(out, box)
         return out
 
     def in_place_of(self, old: Formula) -> Formula:
-        """A multiplied weight is computed now: each further adapter would multiply the work."""
-        if old.weight_depth != 0 or self.weight_depth <= 0:
-            return self
-        held = Held(self.values())
-        held.weight_depth = 0
-        return held
+        """A multiplied weight is kept whole, or each further adapter would multiply the work."""
+        return Kept(self) if old.weight_depth == 0 and self.weight_depth > 0 else self
 
     def piece(self, box: Box) -> Tensor:
         """Read-only. It is kept if it may be read again."""
@@ -123,6 +122,19 @@ class Held(Formula):
 
     def _computed(self, box: Box) -> Tensor:
         return self.tensor
+
+
+class Kept(Formula):
+    """Computed whole when it is first read. It then lets go of what it was computed from."""
+
+    def __init__(self, source: Formula) -> None:
+        super().__init__(source.like, ())
+        self.source, self.weight_depth = source, 0
+
+    def _computed(self, box: Box) -> Tensor:
+        if not isinstance(self.source, Held):
+            self.source = Held(self.source.values())
+        return self.source.tensor
 
 
 class Applied(Formula):
@@ -171,7 +183,9 @@ class Reshaped(Formula):
         self._dims = {dim: starts[count] for dim, count in before.items() if count in starts}
         along = {source_dim: dim for dim, source_dim in self._dims.items()}
         super().__init__(like, [(source, tuple(map(along.get, range(len(source.shape)))))])
-        self._source, source._readers[self] = source, True  # Several bands may need one piece.
+        self._source = source
+        if any(source.shape[own] < min(like.shape[dim], BANDS) for own, dim in along.items()):
+            source._readers[self] = True  # Several bands need one piece.
 
     def _computed(self, box: Box) -> Tensor:
         # Each of `_dims` starts a run of dimensions with as many elements in both shapes.

@@ -97,11 +97,10 @@ def broadcast(own: Sequence[int], shape: Sequence[int]) -> Axes:
 
 
 class Product(Applied):
-    func: OpOverload
     factors: tuple[Formula, Formula]
 
     def __init__(self, like: Layout, func: OpOverload, left: Formula, right: Formula) -> None:
-        if isinstance(right, Product) and right.is_costly and right.func is func:
+        if isinstance(right, Product) and right.is_costly and len(right.shape) > 1:
             # Grouped from the left, a chain gives a band of its rows without repeating any work.
             middle, last = right.factors
             if middle.shape[-1] <= last.shape[-1]:
@@ -109,6 +108,6 @@ class Product(Applied):
                 first = Layout.of(torch.empty(shape, dtype=like.dtype, device="meta"), like.device)
                 left, right = Product(first, func, left, middle), last
         super().__init__(like, func, *zip((left, right), PRODUCTS[func], strict=True))
-        self.func, self.factors = func, (left, right)
+        self.factors = left, right
         self.is_costly |= left.shape[-1] > _SHORT_PRODUCT
         self.weight_depth += 1
