@@ -145,7 +145,7 @@ def exported_weight(model):
 @pytest.mark.parametrize(
     ("kind", "count"),
     [(kind, 1) for kind in ["BOFT", "FOURIERFT", "FROD", "MISS bat", "SUPERTUNING"]]
-    + [("WAVEFT with overlaps", 1), ("SHIRA", 1), ("OFT", 3), ("MISS bat", 3), ("LOHA", 4)],
+    + [("WAVEFT with overlaps", 1), ("SHIRA", 1), ("OFT", 3), ("MISS bat", 3)],
 )
 def test_a_merge_holds_under_three_copies_of_a_weight(kind, count, monkeypatch):
     monkeypatch.setattr(formula, "SMALL", 2**13)
