@@ -236,6 +236,19 @@ def test_x_lora_is_refused_also_without_its_wrapper(tmp_path):
         export(model.get_base_model(), tmp_path / "out")
 
 
+def test_a_bias_that_a_dora_would_scale_is_refused(tmp_path):
+    base = tiny(dtype=torch.float32, mlp_bias=True)
+    model = peft.get_peft_model(base, config_of("LORA"), "biased")
+    model.add_adapter("dora", config_of("LORA dora"))
+    model.base_model.set_adapter(["biased", "dora"])
+    with pytest.raises(ValueError, match="'dora' scales the lora_bias of 'biased'"):
+        export(model, tmp_path)
+    model.base_model.set_adapter(["dora", "biased"])
+    export(convert_to_float8(trained(model), skip=["*.mlp.*"]), tmp_path)
+    x, got = torch.randn(8, 128), load(tmp_path).model.layers[0].mlp.up_proj
+    assert relative_error(got(x), base.model.layers[0].mlp.up_proj(x)) < 1e-5
+
+
 def test_ranks_whose_adapters_differ_only_in_scaling_have_other_digests():
     model = with_lora(tiny())
     digests = [Export(model.get_base_model(), "row", None).digest() for _ in range(2)]

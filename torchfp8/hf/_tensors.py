@@ -33,6 +33,7 @@ def state_of(model: nn.Module) -> dict[str, Tensor]:
     for layer in _tuner_layers(model):
         if (owner := getattr(layer.forward, "__self__", layer)) is not layer:
             raise TypeError(f"{type(owner).__name__} runs the adapters, so they cannot be merged.")
+        _check_no_dora_scales_a_bias(layer)
     return {without_torch_wrappers(key, modules): x for key, x in state.items()}
 
 
@@ -104,6 +105,19 @@ def _tuner_layers(module: nn.Module) -> list[Any]:
     return [x for x in module.modules() if tuners and isinstance(x, tuners.BaseTunerLayer)]
 
 
+def _check_no_dora_scales_a_bias(outer: nn.Module) -> None:
+    """Its forward scales the `lora_bias` of the adapters before it, and PEFT's merge does not."""
+    biased = None
+    for layer in reversed(_tuner_layers(outer)):
+        for name in () if layer.merged or layer.disable_adapters else layer.active_adapters:
+            if biased and getattr(layer, "use_dora", {}).get(name):
+                raise ValueError(
+                    f"the DoRA {name!r} scales the lora_bias of {biased!r}, which PEFT cannot "
+                    "merge. Export with one of them active."
+                )
+            biased = name if getattr(layer, "lora_bias", {}).get(name) else biased
+
+
 def _whole_copy(module: nn.Module) -> nn.Module:
     """Its parameters may share memory with the module's. FSDP2 refuses `deepcopy`."""
     twin = object.__new__(type(module))
@@ -147,7 +161,7 @@ def _merged(adapted: nn.Module) -> dict[str, Tensor]:
                 module._buffers[name] = writable(buffer)
         for each in _tuner_layers(layer):
             if (weight := getattr(each.get_base_layer(), "weight", None)) in bases:
-                bases[weight][1].weight_depth = 0
+                bases[weight][1].weight_depth = 0  # Unlike an adapter's own tensors.
         with Deferring():
             for each in _tuner_layers(layer):
                 if each.merged and each.disable_adapters:

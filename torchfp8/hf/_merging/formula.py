@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 
 
 class Formula:
-    """Neither it nor the tensors that it reads are ever changed."""
+    """Its values never change, nor do the tensors that it reads."""
 
     def __init__(
         self, like: Layout, operands: Sequence[tuple[Formula, Axes]], cuts: Iterable[int] = ()
